@@ -1,0 +1,1 @@
+"""Messages over RDMA and TCP, for trio."""

@@ -1,0 +1,64 @@
+"""What can go wrong, named for the caller's situation."""
+
+from __future__ import annotations
+
+import trio
+
+from .protocols.errors import MessengerError, Reason
+
+
+class ConfigError(MessengerError, ValueError):
+    """A setting, address, selector or file is wrong. The message says how to mend it."""
+
+
+class Explained(MessengerError):
+    """An error that carries a `Reason`."""
+
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class ConnectError(Explained, OSError):
+    """`connect` made no connection."""
+
+
+class EncodeError(MessengerError, TypeError, ValueError):
+    """A message cannot be encoded, or is over a limit. Nothing was sent."""
+
+
+class DecodeError(MessengerError, ValueError):
+    """A message cannot be decoded. It is consumed, and the channel lives on."""
+
+
+class ClosedError(MessengerError, trio.ClosedResourceError):
+    """This end has already closed the channel, connection or messenger."""
+
+
+class ChannelBroken(Explained, trio.BrokenResourceError):
+    """The channel can carry no more: the peer closed, refused or abandoned it.
+
+    The first `acknowledged` messages sent on it reached the peer's memory. The `in_doubt` after
+    them may or may not have.
+    """
+
+    def __init__(self, reason: Reason, acknowledged: int = 0, in_doubt: int = 0) -> None:
+        super().__init__(reason)
+        self.acknowledged = acknowledged
+        self.in_doubt = in_doubt
+
+    def __str__(self) -> str:
+        counts = f" ({self.acknowledged} acknowledged, {self.in_doubt} in doubt)"
+        return str(self.reason) + (counts if self.acknowledged or self.in_doubt else "")
+
+
+class ConnectionLost(ChannelBroken):
+    """The connection has ended without a clean close, and will not resume."""
+
+
+class PeerRestarted(ConnectionLost):
+    """Another incarnation now answers at the peer's address."""
+
+
+class CloseTimeout(ChannelBroken, trio.TooSlowError):
+    """`aclose` could not deliver all that was sent within `close_timeout`."""

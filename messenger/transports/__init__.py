@@ -1,0 +1,1 @@
+"""RDMA and TCP, behind the one small interface in `link`."""

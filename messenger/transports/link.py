@@ -1,0 +1,97 @@
+"""What a rail needs of a transport: a reliable byte stream that never blocks.
+
+A link knows nothing of messages, and makes no promise once it has failed: whatever it had not
+delivered is sent again by the connection.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Protocol
+
+from .._errors import Explained
+
+
+class LinkError(Explained):
+    """A link could not be made, or has failed for good."""
+
+
+class Region(Protocol):
+    """Memory that is registered with one link. It holds on to the buffer until it is closed."""
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def key(self) -> int: ...
+
+    def close(self) -> None:
+        """Once this returns, no card touches the memory. Safe twice, and after the link's end."""
+
+
+class Link(ABC):
+    """One task may wait to read and one to write, while any task calls the rest."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def send(self, head: bytes, body: bytes | memoryview) -> int:
+        """Take what fits of `head` then `body`, and return how many bytes that was."""
+
+    @abstractmethod
+    def receive_into(self, buffer: memoryview) -> int:
+        """Return how many bytes were read: 0 if none are here. The stream's end is a LinkError."""
+
+    @abstractmethod
+    async def wait_readable(self) -> None:
+        """Return when `receive_into` may have bytes or an error. It may return for nothing."""
+
+    @abstractmethod
+    async def wait_writable(self) -> None:
+        """Return when `send` or `write` may take more or fail. It may return for nothing."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free everything. Waiters wake, and all later calls raise LinkError. Safe twice."""
+
+    def is_unreachable(self) -> bool:
+        """Whether the peer's kernel or card is silent too, which a merely busy peer's is not."""
+        return False
+
+    def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
+        """Make `buffer` a source for `write`, or with `lend` a target for this peer's alone.
+
+        None means that it cannot be done now, and the bytes should go through `send`.
+        """
+        return None
+
+    def write(self, source: Region, offset: int, size: int, address: int, key: int) -> bool:
+        """Copy straight into memory that the peer lent. False means no room: nothing was done.
+
+        The bytes are in place before any that are sent later can be read.
+        """
+        raise NotImplementedError
+
+
+class PendingLink(Protocol):
+    """One end of an RDMA link, whose ends have yet to swap tokens over another rail.
+
+    dialler                          listener
+    p = open(); p.token         -->  q = open(); await q.meet(token)
+    await p.meet(token)         <--  q.token
+    await p.established()            await q.established()
+    sends first
+    """
+
+    @property
+    def token(self) -> dict[str, Any]:
+        """What the other end must know, in types that msgpack can carry."""
+
+    async def meet(self, token: object) -> None:
+        """Aim at the other end. Its token is unchecked input: a bad one is a LinkError."""
+
+    async def established(self) -> Link:
+        """The link, which the caller now owns. Nothing has yet proved that the path works."""
+
+    def close(self) -> None:
+        """Free everything, unless `established` has returned. Safe twice."""

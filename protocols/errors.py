@@ -1,0 +1,51 @@
+"""The root of our errors, and the reasons that they carry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+class MessengerError(Exception):
+    """The base of every error that this library raises."""
+
+
+class ProtocolError(MessengerError):
+    """The peer broke the wire protocol, or speaks another."""
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    """Why a path was refused, failed or returned, or why a connection ended."""
+
+    code: str
+    """A stable name for programs. docs/troubleshooting.md lists them all."""
+    detail: str
+    """What happened, for people."""
+    remedy: str = ""
+    """What to do about it. Each line that begins with `$ ` is a command."""
+
+    def __str__(self) -> str:
+        remedy = "; ".join(self.remedy.splitlines())
+        return f"{self.detail} [{self.code}]" + (f". {remedy}" if remedy else "")
+
+    def to_wire(self) -> list[str]:
+        return [self.code, self.detail[:_LONGEST], self.remedy[:_LONGEST]]
+
+    @classmethod
+    def from_wire(cls, value: object) -> Reason:
+        match value:
+            case [str(code), str(detail), str(remedy), *_]:
+                lines = remedy[:_LONGEST].split("\n")
+                return cls(printable(code, 64), printable(detail), "\n".join(map(printable, lines)))
+        raise ProtocolError("the peer sent a malformed reason")
+
+
+_LONGEST = 2000
+
+
+def printable(text: str, limit: int = _LONGEST) -> str:
+    """A peer's text, made safe for logs and terminals."""
+    text = text[:limit]
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
