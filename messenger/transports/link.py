@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from .._errors import Explained
+from ..fabric.endpoint import Endpoint
 
 
 class LinkError(Explained):
@@ -71,6 +72,32 @@ class Link(ABC):
         The bytes are in place before any that are sent later can be read.
         """
         raise NotImplementedError
+
+
+class StreamLink(Link):
+    """A link that was dialled by address."""
+
+    __slots__ = ()
+    local: tuple[str, int]
+    remote: tuple[str, int]
+
+    @abstractmethod
+    def tie(self, endpoint: Endpoint) -> None:
+        """Send by that endpoint's card and no other, in its traffic class."""
+
+    @abstractmethod
+    def mark(self, traffic_class: int) -> None: ...
+
+
+class Listener(ABC):
+    address: tuple[str, int]
+
+    @abstractmethod
+    async def accept(self) -> StreamLink:
+        """A LinkError means that the process is short of descriptors for now."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class PendingLink(Protocol):

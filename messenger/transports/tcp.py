@@ -1,0 +1,214 @@
+"""TCP links, each tied to the card that owns its source address."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import struct
+
+import trio
+
+from .._native import ffi, lib
+from ..fabric.endpoint import Endpoint
+from ..protocols.errors import Reason
+from .link import LinkError, Listener, StreamLink
+
+_send, _receive, _pointer = lib.msgr_socket_send, lib.msgr_socket_receive, ffi.from_buffer
+_TCP_INFO = struct.Struct("2x BB")  # tcpi_retransmits, tcpi_probes
+_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
+_CLOSED = Reason("link_closed", "this end closed the link")
+
+
+def _failure(error: int | None, doing: str) -> LinkError:
+    if error == errno.ESHUTDOWN:
+        return LinkError(Reason("link_reset", "the other end closed the socket"))
+    detail = f"{doing}: {os.strerror(error or errno.EIO)}"
+    if error == errno.ECONNREFUSED:
+        return LinkError(Reason("refused", detail, "Check that the peer listens on that address."))
+    if error in (errno.ENETUNREACH, errno.EADDRNOTAVAIL, errno.ENODEV, errno.ENETDOWN):
+        return LinkError(Reason("no_route", detail, "Check the card's state, address and routes."))
+    if error == errno.EHOSTUNREACH:
+        return LinkError(Reason("no_neighbour", detail, "Check the cable, the VLAN and the peer."))
+    if error in _EXHAUSTED:
+        return LinkError(Reason("no_descriptors", detail, "Raise the limit (ulimit -n)."))
+    return LinkError(Reason("link_reset", detail))
+
+
+def _plain(address: tuple[str, int]) -> tuple[str, int]:
+    """A dual-stack socket shows IPv4 as mapped addresses."""
+    host = address[0]
+    return host.removeprefix("::ffff:") if "." in host else host.partition("%")[0], address[1]
+
+
+def _mark(sock: socket.socket, traffic_class: int) -> None:
+    sock.setsockopt(socket.IPPROTO_IP, socket.IP_TOS, traffic_class)
+    if sock.family == socket.AF_INET6:
+        sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_TCLASS, traffic_class)
+
+
+def _tie(sock: socket.socket, endpoint: Endpoint) -> None:
+    """A source address alone does not choose the card: the routing table would."""
+    if endpoint.netdev:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(endpoint.netdev))
+    _mark(sock, endpoint.traffic_class)
+
+
+class TcpLink(StreamLink):
+    __slots__ = ("_fd", "_socket", "local", "remote")
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.local, self.remote = _plain(sock.getsockname()), _plain(sock.getpeername())
+        self._socket = sock
+        self._fd = sock.fileno()
+
+    def send(self, head: bytes, body: bytes | memoryview) -> int:
+        data = body if type(body) is bytes else _pointer(body)
+        sent: int = _send(self._fd, head, len(head), data, len(body))
+        if sent < 0:
+            raise self._error(-sent, "send")
+        return sent
+
+    def receive_into(self, buffer: memoryview) -> int:
+        received: int = _receive(self._fd, _pointer(buffer), len(buffer))
+        if received < 0:
+            raise self._error(-received, "receive")
+        return received
+
+    def _error(self, error: int, doing: str) -> LinkError:
+        return LinkError(_CLOSED) if self._fd < 0 else _failure(error, doing)
+
+    async def wait_readable(self) -> None:
+        if self._fd < 0:
+            raise LinkError(_CLOSED)
+        try:
+            await trio.lowlevel.wait_readable(self._fd)
+        except trio.ClosedResourceError:
+            pass
+
+    async def wait_writable(self) -> None:
+        if self._fd < 0:
+            raise LinkError(_CLOSED)
+        try:
+            await trio.lowlevel.wait_writable(self._fd)
+        except trio.ClosedResourceError:
+            pass
+
+    def is_unreachable(self) -> bool:
+        if self._fd < 0:
+            return True
+        info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        retransmits, unanswered_probes = _TCP_INFO.unpack(info)
+        return bool(retransmits > 1 or unanswered_probes > 1)
+
+    def tie(self, endpoint: Endpoint) -> None:
+        try:
+            _tie(self._socket, endpoint)
+        except OSError as error:
+            raise _failure(error.errno, f"tie to {endpoint.netdev}") from error
+
+    def mark(self, traffic_class: int) -> None:
+        if self._fd >= 0:
+            _mark(self._socket, traffic_class)
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            trio.lowlevel.notify_closing(self._fd)
+            self._fd = -1
+            try:  # a forked child may hold the socket too, and the peer must still see the end
+                self._socket.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                pass
+            self._socket.close()
+
+
+async def dial(host: str, port: int, via: Endpoint | None = None) -> StreamLink:
+    """Connect to the first of the host's addresses that answers."""
+    try:
+        found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        reason = Reason("unknown_host", f"cannot resolve {host}: {error}", "Check the name.")
+        raise LinkError(reason) from error
+    links: list[TcpLink] = []
+    failures: list[LinkError] = []
+
+    async def attempt(family: int, address: tuple[str, int], failed: trio.Event) -> None:
+        try:
+            links.append(await _connect(family, address, via))
+            nursery.cancel_scope.cancel()
+        except OSError as error:
+            failures.append(_failure(error.errno, f"connect to {address[0]} port {port}"))
+            failed.set()
+
+    try:
+        async with trio.open_nursery() as nursery:
+            for family, _, _, _, address in found:
+                nursery.start_soon(attempt, family, address, failed := trio.Event())  # type: ignore[arg-type]
+                with trio.move_on_after(0.25):  # RFC 8305
+                    await failed.wait()
+        if not links:
+            raise failures[0]
+        return links.pop()
+    finally:
+        for link in links:
+            link.close()
+
+
+async def _connect(family: int, address: tuple[str, int], via: Endpoint | None) -> TcpLink:
+    sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        if via:
+            _tie(sock, via)
+            sock.bind((via.address, 0))
+        if (error := sock.connect_ex(address)) == errno.EINPROGRESS:
+            await trio.lowlevel.wait_writable(sock)
+            error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if not error and sock.getsockname() == sock.getpeername():
+            error = errno.ECONNREFUSED  # TCP met itself on a free ephemeral port
+        if error:
+            raise OSError(error, os.strerror(error))
+        return TcpLink(sock)
+    except BaseException:
+        sock.close()
+        raise
+
+
+class TcpListener(Listener):
+    def __init__(self, family: int, address: tuple[str, int]) -> None:
+        dual = address[0] == "::" and socket.has_dualstack_ipv6()
+        self._socket = socket.create_server(
+            address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual
+        )
+        self._socket.setblocking(False)
+        self.address = _plain(self._socket.getsockname())
+
+    async def accept(self) -> StreamLink:
+        while True:
+            await trio.lowlevel.wait_readable(self._socket)
+            try:
+                sock, _ = self._socket.accept()
+            except OSError as error:
+                if error.errno in _EXHAUSTED:
+                    raise _failure(error.errno, "accept") from error
+                continue  # accept(2): the rest belong to one would-be connection
+            try:
+                return TcpLink(sock)
+            except OSError:
+                sock.close()
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._socket)
+            try:  # frees the port even if a forked child holds the socket
+                self._socket.shutdown(socket.SHUT_RDWR)
+            except OSError:
+                pass
+            self._socket.close()
+
+
+async def listen(host: str, port: int) -> Listener:
+    found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return TcpListener(family, address)  # type: ignore[arg-type]
