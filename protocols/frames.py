@@ -1,0 +1,69 @@
+"""Frames: what a segment says about each channel."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Any, Final
+
+import msgpack
+
+from .errors import ProtocolError
+from .records import Body
+
+# The payload is the message, or for a batch a msgpack array of them.
+RAW: Final = 0
+PACKED: Final = 1
+BATCH: Final = 2  # added to RAW or PACKED
+# The payload is a msgpack array. Readers ignore items beyond those that they know.
+OPEN: Final = 4  # name, priority
+OFFER: Final = 5  # message number, RAW or PACKED, sizes of its parts
+GRANT: Final = 6  # grant number, message number, [rail, address, key] for each loan
+DONE: Final = 7  # grant number
+CREDIT: Final = 8  # cost consumed so far
+WANT: Final = 9  # send CREDIT once this much is consumed
+EOF: Final = 10  # nothing more will be sent
+RESET: Final = 11  # reason: as EOF, but the sender gave up
+STOP: Final = 12  # reason: nothing more will be read
+
+OVERHEAD: Final = 96
+"""What each message costs of a window beyond its bytes: about what Python needs to hold it."""
+MAX_INLINE: Final = 64 << 10
+"""A larger message is offered, and crosses in chunks."""
+UNIT: Final = 32 << 10
+"""Chunks start on a multiple of this."""
+BLOCK: Final = 4 << 20
+"""What one grant covers."""
+MAX_PARTS: Final = 1024
+
+FRAME = struct.Struct("<BQI")  # kind, channel, size of the payload
+
+pack: Callable[[object], bytes] = msgpack.Packer().pack
+
+
+def frame(kind: int, channel: int, *fields: object) -> bytes:
+    payload = pack(fields)
+    return FRAME.pack(kind, channel, len(payload)) + payload
+
+
+def unpack(payload: Body) -> Any:
+    """Decode the protocol's own msgpack, which a peer wrote."""
+    try:
+        # A container may claim no more items than there are bytes, nor than any of ours needs.
+        return msgpack.unpackb(payload, max_array_len=min(len(payload), 4096), max_map_len=256)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"the peer sent malformed msgpack ({type(error).__name__})") from None
+
+
+def cost_of(size: int, window: int) -> int:
+    """A message too large for the window stands outside it, one at a time."""
+    return size + OVERHEAD if size + OVERHEAD <= window else OVERHEAD
+
+
+def blocks_of(sizes: list[int]) -> list[tuple[int, int, int]]:
+    """The (part, start, end) of each block of a message, last first."""
+    return [
+        (part, start, min(start + BLOCK, size))
+        for part, size in enumerate(sizes)
+        for start in range(0, size, BLOCK)
+    ][::-1]

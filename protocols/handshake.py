@@ -1,0 +1,236 @@
+"""The handshake that begins every rail, on RDMA as on TCP.
+
+    dialler                                listener
+    Noise message 1                   -->
+                                      <--  Noise message 2, holding its Hello
+    its Hello, and a request          -->
+                                      <--  a verdict
+
+Each is an envelope: magic, version, a flag, a length. The first envelope's start is Noise's
+prologue, so nothing in it can be changed. Message 1 can be replayed, so the listener acts on
+nothing before the request, which only the holder of the fresh key could write. With no secret the
+same steps run under a key that everyone knows.
+
+The last two messages may be padded, which makes the handshake a probe of the path's MTU.
+"""
+
+from __future__ import annotations
+
+import hmac
+import struct
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Final
+
+from . import frames
+from .errors import ProtocolError, Reason, printable
+from .noise import Noise, derive
+from .records import Cipher, Damaged
+
+VERSION: Final = 1
+FEATURES: Final = 0
+"""Bits for what later releases add. An end uses only those that both have set."""
+LEAST_WINDOW: Final = 1024
+
+ENVELOPE = struct.Struct("<4sHHI")
+_MAGIC = b"MSGR"
+_OPEN, _SECRET, _REFUSAL = range(3)
+_UNAUTHENTICATED_SIZE = 4096
+
+
+class Refused(ProtocolError):
+    """The handshake cannot go on. Send `reply`, if there is one, and close."""
+
+    def __init__(self, reason: Reason, reply: bytes = b"") -> None:
+        super().__init__(reason)
+        self.reason, self.reply = reason, reply
+
+
+@dataclass(frozen=True, slots=True)
+class Hello:
+    """Who an end is, and what it will agree to."""
+
+    name: str
+    incarnation: int
+    features: int
+    encrypt: bool
+    require_rdma: bool
+    rails_only: bool
+    window: int
+    max_message_size: int
+    max_depth: int
+    max_elements: int
+
+    @classmethod
+    def from_wire(cls, value: object) -> Hello:
+        kinds = {"str": str, "int": int, "bool": bool}
+        if not isinstance(value, dict) or any(
+            type(value.get(key)) is not kinds[kind] for key, kind in cls.__annotations__.items()
+        ):
+            raise ProtocolError("the peer sent a malformed hello")
+        known = {key: value[key] for key in cls.__annotations__}
+        known["name"] = printable(known["name"], 255)
+        hello = cls(**known)
+        if (
+            hello.window < LEAST_WINDOW
+            or min(hello.max_message_size, hello.max_depth, hello.max_elements) < 1
+        ):
+            raise ProtocolError("the peer's limits are too small to use")
+        return hello
+
+    def agree(self, peer: Hello) -> Hello:
+        """The peer's identity, with the stricter of each term."""
+        return Hello(
+            peer.name,
+            peer.incarnation,
+            self.features & peer.features,
+            self.encrypt or peer.encrypt,
+            self.require_rdma or peer.require_rdma,
+            self.rails_only or peer.rails_only,
+            min(self.window, peer.window),
+            min(self.max_message_size, peer.max_message_size),
+            min(self.max_depth, peer.max_depth),
+            min(self.max_elements, peer.max_elements),
+        )
+
+
+def key_of(secret: bytes) -> bytes:
+    return derive(b"messenger", secret, 1, b"pre-shared key")[0]
+
+
+def _envelope(flag: int, payload: bytes) -> bytes:
+    return ENVELOPE.pack(_MAGIC, VERSION, flag, len(payload)) + payload
+
+
+def _refuse(reason: Reason) -> Refused:
+    return Refused(reason, _envelope(_REFUSAL, frames.pack(reason.to_wire())))
+
+
+def _foreign(start: bytes) -> Refused:
+    reply = _envelope(_REFUSAL, b"")
+    if start.startswith((b"GET ", b"POST", b"PUT ", b"HEAD", b"PRI ", b"OPTI", b"CONN", b"HTTP")):
+        what = "HTTP"
+        reply = b"HTTP/1.0 400 Bad Request\r\n\r\nThis port speaks messenger, not HTTP.\r\n"
+    elif start.startswith((b"\x16\x03", b"\x15\x03")):
+        what = "TLS"
+    elif start.startswith(b"SSH-"):
+        what = "SSH"
+    else:
+        what = f"another protocol (it began {start!r})"
+    detail = f"the other end speaks {what}, not messenger"
+    return Refused(Reason("wrong_protocol", detail, "Check the address and port."), reply)
+
+
+class Handshake:
+    """One end. Read exactly `wanted` bytes at a time, so that none of the first record is taken."""
+
+    def __init__(self, hello: Hello, keys: Sequence[bytes], ephemeral: bytes, limit: int) -> None:
+        self._hello = hello
+        self._flag = _SECRET if keys else _OPEN
+        self._keys = keys or [key_of(b"")]
+        self._ephemeral = ephemeral
+        self._limit = limit
+        self._prologue = _envelope(self._flag, b"")[:8]
+        self._noise: Noise | None = None
+        self._ciphers: tuple[Cipher, Cipher] | None = None
+        self._buffer = b""
+        self._their_flag: int | None = None
+        self.wanted = ENVELOPE.size
+
+    def feed(self, data: bytes) -> bytes | None:
+        """Return the next message once it is whole."""
+        self._buffer += data
+        self.wanted -= len(data)
+        if self._their_flag is None:
+            if len(self._buffer) >= len(_MAGIC) and not self._buffer.startswith(_MAGIC):
+                raise _foreign(self._buffer)
+            if not self.wanted:
+                self._their_flag, self.wanted = self._open_envelope()
+                self._buffer = b""
+        if self._their_flag is None or self.wanted:
+            return None
+        flag, message = self._their_flag, self._buffer
+        self._their_flag, self._buffer, self.wanted = None, b"", ENVELOPE.size
+        if flag == _REFUSAL:
+            raise Refused(Reason.from_wire(frames.unpack(message)))
+        if flag != self._flag:
+            lacking = "listener" if (self._flag == _OPEN) == (self._noise is None) else "dialler"
+            detail = f"one end has a secret and the {lacking} has none"
+            raise _refuse(Reason("secret_missing", detail, "Give both ends the same secret."))
+        return message
+
+    def _open_envelope(self) -> tuple[int, int]:
+        _, version, flag, size = ENVELOPE.unpack(self._buffer)
+        if version != VERSION:
+            detail = f"the ends speak wire versions {VERSION} and {version}"
+            raise _refuse(Reason("wrong_version", detail, "Upgrade the older end."))
+        limit = self._limit if self._ciphers else _UNAUTHENTICATED_SIZE
+        if size > limit:
+            detail = f"a handshake message of {size} bytes is over the limit of {limit}"
+            remedy = "Narrow rails=, or raise max_handshake_size."
+            raise _refuse(Reason("handshake_too_large", detail, remedy))
+        return flag, size
+
+    def greet(self) -> bytes:
+        """The dialler's first message, under its first key."""
+        self._noise = Noise(self._keys[0], self._prologue, self._ephemeral)
+        return _envelope(self._flag, self._noise.write(b""))
+
+    def answer(self, greeting: bytes) -> bytes:
+        """The listener's first message, under whichever of its keys the dialler used."""
+        for key in self._keys:
+            noise = Noise(key, self._prologue, self._ephemeral)
+            try:
+                noise.read(greeting)
+                reply = noise.write(frames.pack(asdict(self._hello)))
+            except (Damaged, ValueError):  # the latter is a public key of low order
+                continue
+            receiving, sending = map(Cipher, noise.split())
+            self._noise, self._ciphers = noise, (sending, receiving)
+            return _envelope(self._flag, reply)
+        raise _refuse(_WRONG_SECRET)
+
+    def hear_answer(self, answer: bytes) -> Hello:
+        assert self._noise
+        try:
+            payload = self._noise.read(answer)
+        except Damaged:
+            raise Refused(_WRONG_SECRET) from None
+        sending, receiving = map(Cipher, self._noise.split())
+        self._ciphers = sending, receiving
+        return Hello.from_wire(frames.unpack(payload))
+
+    def seal(self, fields: dict[str, Any], pad_to: int = 0) -> bytes:
+        """Any later message. A request also carries our Hello."""
+        plain = frames.pack(fields | {"padding": bytes(pad_to)})
+        return _envelope(self._flag, self.ciphers[0].encrypt(plain))
+
+    def unseal(self, message: bytes) -> dict[str, Any]:
+        try:
+            fields = frames.unpack(self.ciphers[1].decrypt(message))
+        except Damaged:
+            raise ProtocolError("a handshake message was damaged or replayed") from None
+        if not isinstance(fields, dict):
+            raise ProtocolError("the peer sent a malformed handshake message")
+        if "refused" in fields:
+            raise Refused(Reason.from_wire(fields["refused"]))
+        return fields
+
+    def refuse(self, reason: Reason) -> Refused:
+        return Refused(reason, self.seal({"refused": reason.to_wire()}))
+
+    def proof(self, ticket: bytes) -> bytes:
+        """Shows that this rail, and no recording of another, belongs to the ticket's connection."""
+        assert self._noise
+        return hmac.digest(ticket, self._noise.hash, "sha256")
+
+    @property
+    def ciphers(self) -> tuple[Cipher, Cipher]:
+        """For sending, and for receiving."""
+        assert self._ciphers
+        return self._ciphers
+
+
+_WRONG_SECRET = Reason(
+    "wrong_secret", "the ends have no secret in common", "Give both ends the same secret."
+)

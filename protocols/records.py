@@ -1,0 +1,207 @@
+"""Records: what a rail carries after its handshake. Each is a fixed header and a body.
+
+A header is verified before anything in it is used, since it may steer a body straight into a
+message's final buffer. Damage is the rail's fault, never the peer's: the rail is dropped, and the
+connection sends the data again.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+from typing import Final, TypeAlias
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+from .errors import ProtocolError
+
+# Kinds. These are plain integers because an enum costs too much on the data path.
+SEGMENT: Final = 0  # frames; `number` is its place among the connection's segments
+CHUNK: Final = 1  # part of a large message; `number` is the grant, `unit` the place in it
+PLACED: Final = 2  # stands for a chunk that RDMA WRITE has put in place; the body is its size
+CONTROL: Final = 3  # about rails and the connection; `number` is its place among its kind
+PING: Final = 4  # `number` is the heartbeat that the sender would like, in milliseconds
+ACK: Final = 5  # as PING, but it is not counted and needs no answer
+END: Final = 6  # the sender has ended the connection
+
+MAX_BODY: Final = 1 << 20
+
+Header: TypeAlias = tuple[int, ...]
+"""kind, unit, size, number, confirmed (records on this rail), acknowledged (segments)"""
+Body: TypeAlias = bytes | memoryview
+
+_HEADER = struct.Struct("<HHIQQQ")
+_CHECKED_HEADER = struct.Struct(_HEADER.format + "I")
+_CRC = struct.Struct("<I")
+_CRC_RESIDUE = 0x48674BC7  # of any bytes followed by their own CRC32C
+_TAG_SIZE = 16
+
+
+class Damaged(Exception):
+    """A record failed its checksum or its authentication."""
+
+
+class Seal:
+    """Puts records on the wire and takes them off. This one trusts the link, as RDMA earns."""
+
+    head_size = _HEADER.size
+    tag_size = 0
+
+    def close(self, header: Header, body: Body) -> tuple[bytes, Body]:
+        return _HEADER.pack(*header), body
+
+    def open_head(self, head: memoryview) -> Header:
+        return _HEADER.unpack(head)
+
+    def open_body(self, body: memoryview) -> Body:
+        return body
+
+
+class ChecksumSeal(Seal):
+    """Adds a CRC32C of the body to the header, and then one of the header."""
+
+    head_size = _CHECKED_HEADER.size + _CRC.size
+
+    def __init__(self, crc32c: Callable[[Body], int]) -> None:
+        self._crc32c = crc32c
+        self._expected = 0
+
+    def close(self, header: Header, body: Body) -> tuple[bytes, Body]:
+        crc32c = self._crc32c
+        head = _CHECKED_HEADER.pack(*header, crc32c(body))
+        return head + _CRC.pack(crc32c(head)), body
+
+    def open_head(self, head: memoryview) -> Header:
+        if self._crc32c(head) != _CRC_RESIDUE:
+            raise Damaged("a header failed its checksum")
+        fields = _CHECKED_HEADER.unpack_from(head)
+        self._expected = fields[6]
+        return fields[:6]
+
+    def open_body(self, body: memoryview) -> Body:
+        if self._crc32c(body) != self._expected:
+            raise Damaged("a record failed its checksum")
+        return body
+
+
+class Cipher:
+    """One direction of one rail: Noise's CipherState, over AES-256-GCM.
+
+    Every rail has keys of its own, and data that is sent again is encrypted again, so a counter
+    is all that nonces need.
+    """
+
+    REKEY_AFTER = 1 << 36  # bytes; well inside GCM's bounds for one key
+
+    def __init__(self, key: bytes) -> None:
+        self._aead = AESGCM(key)
+        self._count = 0
+        self._used = 0
+
+    def encrypt(self, plain: Body, associated: bytes | None = None) -> bytes:
+        sealed = self._aead.encrypt(self._count.to_bytes(12), plain, associated)
+        self._advance(len(sealed))
+        return sealed
+
+    def decrypt(self, sealed: Body, associated: bytes | None = None) -> bytes:
+        try:
+            plain = self._aead.decrypt(self._count.to_bytes(12), sealed, associated)
+        except InvalidTag:
+            raise Damaged("a record failed its authentication") from None
+        self._advance(len(sealed))
+        return plain
+
+    def _advance(self, size: int) -> None:
+        self._count += 1
+        self._used += size
+        if self._used >= self.REKEY_AFTER:  # Noise, section 4.2
+            self._aead = AESGCM(self._aead.encrypt(bytes(4) + b"\xff" * 8, bytes(32), None)[:32])
+            self._used = 0
+
+
+class CipherSeal(Seal):
+    """Encrypts the header and the body apart, so that even the size is authenticated first."""
+
+    head_size = _HEADER.size + _TAG_SIZE
+    tag_size = _TAG_SIZE
+
+    def __init__(self, sending: Cipher, receiving: Cipher) -> None:
+        self._encrypt, self._decrypt = sending.encrypt, receiving.decrypt
+
+    def close(self, header: Header, body: Body) -> tuple[bytes, Body]:
+        return self._encrypt(_HEADER.pack(*header)), self._encrypt(body)
+
+    def open_head(self, head: memoryview) -> Header:
+        return _HEADER.unpack(self._decrypt(head))
+
+    def open_body(self, body: memoryview) -> Body:
+        return self._decrypt(body)
+
+
+class RecordReader:
+    """Cuts a rail's bytes into records. Read into `room`, then call `advance`.
+
+    `scratch` may be shared by many readers: nothing is left in it between calls, and the bodies
+    that `advance` returns must be used at once.
+    """
+
+    __slots__ = ("_filled", "_header", "_scratch", "_seal", "_spill", "_target", "room")
+
+    def __init__(self, seal: Seal, scratch: memoryview) -> None:
+        self._seal = seal
+        self.room = self._scratch = scratch
+        self._spill = b""  # the start of a header
+        self._header: Header | None = None  # of a body that is landing in _target
+        self._target = scratch
+        self._filled = 0
+
+    def advance(
+        self, count: int, place: Callable[[Header], memoryview | None]
+    ) -> list[tuple[Header, Body]]:
+        """Return the records that `count` more bytes complete.
+
+        `place` may name where an unfinished body should land.
+        """
+        seal = self._seal
+        if self._header is not None:
+            return self._continue_body(self._header, count)
+        data = self.room = self._scratch
+        if self._spill:
+            data = memoryview(self._spill + data[:count])
+            count, self._spill = len(data), b""
+        records: list[tuple[Header, Body]] = []
+        start, head_size = 0, seal.head_size
+        while (middle := start + head_size) <= count:
+            header = seal.open_head(data[start:middle])
+            if header[2] > MAX_BODY:
+                raise ProtocolError(f"a record of {header[2]} bytes is over the limit")
+            start = middle + header[2] + seal.tag_size
+            if start > count:
+                target = None if seal.tag_size else place(header)
+                self._header, self._filled = header, count - middle
+                self._land(target or memoryview(bytearray(start - middle)), data[middle:count])
+                return records
+            records.append((header, seal.open_body(data[middle:start])))
+        if start < count:
+            self._spill = bytes(data[start:count])
+        return records
+
+    def divert(self) -> None:
+        """Stop using the memory that `place` gave."""
+        if self._header is not None:
+            self._land(memoryview(bytearray(len(self._target))), self._target[: self._filled])
+
+    def _land(self, target: memoryview, so_far: memoryview) -> None:
+        target[: self._filled] = so_far
+        self._target, self.room = target, target[self._filled :]
+
+    def _continue_body(self, header: Header, count: int) -> list[tuple[Header, Body]]:
+        self._filled += count
+        if count < len(self.room):
+            self.room = self.room[count:]
+            return []
+        body, self._header, self._target = self._target, None, self._scratch
+        # Another chunk is likely, and any of it that is read with its header is copied twice.
+        self.room = self._scratch[:1024] if header[0] == CHUNK else self._scratch
+        return [(header, self._seal.open_body(body))]
