@@ -1,0 +1,417 @@
+"""Choose the two ends of each rail together, from two offers.
+
+A pair is refused only if it cannot work. One that merely looks unlikely goes to the back, since a
+probe overrules a guess. TCP is the exception: the dialled path already works, so a pair that no
+route joins is not worth dialling again and again.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from ..protocols.errors import Reason
+from .candidates import same_partition
+from .endpoint import KIND_NAMES, Endpoint
+from .ip import parse_ip, parse_subnet
+from .offer import Offer
+
+MOST_PATHS = 128
+"""For each transport."""
+_ALTERNATIVES = 8
+_KINDS = list(KIND_NAMES)  # best first
+
+
+class Distance(enum.IntEnum):
+    SAME_SUBNET = 0
+    ROUTED = 1
+    LINK_LOCAL = 2
+    NO_ROUTE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    local: Endpoint
+    remote: Endpoint
+    distance: Distance = Distance.SAME_SUBNET
+    shares: Literal["local", "remote"] | None = None
+    """The end with fewer selectors. Its slots serve each selector of the other end."""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.local.key, self.remote.key
+
+    @property
+    def transport(self) -> Literal["rdma", "tcp"]:
+        return self.local.transport
+
+    @property
+    def mtu(self) -> int | None:
+        return min(filter(None, (self.local.mtu, self.remote.mtu)), default=None)
+
+    @property
+    def slots(self) -> tuple[tuple[str, int], tuple[str, int]]:
+        return (
+            (self.local.slot, self.remote.rail if self.shares == "local" else 0),
+            (self.remote.slot, self.local.rail if self.shares == "remote" else 0),
+        )
+
+    def conflicts(self, other: Path) -> bool:
+        """Whether the two are alternatives, of which only one may be a rail."""
+        ours, theirs = self.slots, other.slots
+        return self.transport == other.transport and (ours[0] == theirs[0] or ours[1] == theirs[1])
+
+    @property
+    def warning(self) -> Reason | None:
+        ours, theirs = self.local.traffic_class >> 2, self.remote.traffic_class >> 2
+        if ours == theirs:
+            return None
+        return Reason(
+            "dscp_differs",
+            f"{self.local.address} marks its traffic with DSCP {ours} and {self.remote.address} "
+            f"with DSCP {theirs}, so one direction may miss the lossless queue",
+            f"Give the selectors at both ends dscp={max(ours, theirs)}.",
+        )
+
+    def __str__(self) -> str:
+        return f"{self.local} to {self.remote}"
+
+
+class Rejected(NamedTuple):
+    endpoint: Endpoint
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    paths: tuple[Path, ...]
+    """Every pair worth probing, best first. RDMA comes before TCP."""
+    rejected: tuple[Rejected, ...]
+    """The local RDMA endpoints that are in no first choice, and why."""
+    reason: Reason | None
+    """Why there is no RDMA pair. It names the hosts, so it reads right on both."""
+
+
+def first_choices(paths: Iterable[Path]) -> list[Path]:
+    """The rails that a connection has if every probe succeeds."""
+    chosen: list[Path] = []
+    for path in paths:
+        if not any(map(path.conflicts, chosen)):
+            chosen.append(path)
+    return chosen
+
+
+def rank(local: Offer, remote: Offer) -> Ranking:
+    rdma = _ranked(local, remote, "rdma")
+    reason = None if rdma else _no_pair(local, remote)
+    chosen = {path.local for path in first_choices(rdma)}
+    paired = {path.local for path in rdma}
+    rejected = tuple(
+        Rejected(end, reason or lost(end, paired=end in paired))
+        for end in _of(local, "rdma")
+        if end not in chosen
+    )
+    return Ranking((*rdma, *_ranked(local, remote, "tcp")), rejected, reason)
+
+
+def preference(end: Endpoint) -> tuple[int, ...]:
+    """The order of a port's rows, where the peer does not decide it."""
+    return end.link_local, _KINDS.index(end.kind), end.family
+
+
+def lost(end: Endpoint, *, paired: bool) -> Reason:
+    """Why an endpoint is not a first choice."""
+    if end.reserve:
+        return Reason("link_local", "it is link-local, and its port has had a better address")
+    if paired:
+        return Reason("outranked", "a better row has the port; this one is tried if that fails")
+    return Reason("no_common_path", "the peer offers no free row that suits it")
+
+
+def _of(offer: Offer, transport: str) -> list[Endpoint]:
+    return [end for end in offer.endpoints if end.transport == transport]
+
+
+def _ranked(local: Offer, remote: Offer, transport: str) -> list[Path]:
+    ours, theirs = _of(local, transport), _of(remote, transport)
+    surplus = len({end.rail for end in ours} - {0}) - len({end.rail for end in theirs} - {0})
+    shares: Literal["local", "remote"] | None = None
+    if surplus:
+        shares = "remote" if surplus > 0 else "local"
+    paths = [Path(*pair, shares) for pair in _pairs(local, remote, ours, theirs)]
+    if _same_host(local, remote):
+        # A packet from one card of a host to another seldom finds its way.
+        itself = [path for path in paths if path.local.address == path.remote.address]
+        paths = itself if itself or transport == "tcp" else paths
+    paths.sort(key=lambda path: (_quality(path), _oddness(path)))
+
+    first = _matching(paths)
+    own = {path.slots for path in first}
+    counts: Counter[object] = Counter()
+    rest = []
+    for path in paths:
+        # Other rows between the same two ports must not be crowded out by other ports.
+        group = path.slots if path.slots in own else path.slots[0]
+        counts[group] += 1
+        if counts[group] <= _ALTERNATIVES and path not in first:
+            rest.append(path)
+    if len(first) + len(rest) > MOST_PATHS:
+        rest.sort(key=lambda path: path.slots not in own)
+    return (first + rest)[:MOST_PATHS]
+
+
+def _same_host(local: Offer, remote: Offer) -> bool:
+    return bool(local.host_id) and local.host_id == remote.host_id
+
+
+def _doubled(local: Offer, remote: Offer) -> set[str]:
+    """Addresses that both hosts have, as docker0's often is. Sending to one reaches ourselves."""
+    if _same_host(local, remote):
+        return set()
+    ours, theirs = (
+        {*offer.addresses, *(end.address for end in offer.endpoints if not end.link_local)}
+        for offer in (local, remote)
+    )
+    return ours & theirs
+
+
+def _pairs(
+    local: Offer, remote: Offer, ours: list[Endpoint], theirs: list[Endpoint]
+) -> Iterator[tuple[Endpoint, Endpoint, Distance]]:
+    doubled = _doubled(local, remote)
+    same_host = _same_host(local, remote)
+    alike = defaultdict(list)
+    for end in theirs:
+        if end.address not in doubled:
+            alike[end.kind, end.family, end.link_local].append(end)
+    for one in ours:
+        if one.address not in doubled:
+            for other in alike[one.kind, one.family, one.link_local]:
+                distance = _distance(one, other)
+                if distance is not None and (same_host or one.address != other.address):
+                    yield one, other, distance
+
+
+def _distance(one: Endpoint, other: Endpoint) -> Distance | None:
+    """How far apart two endpoints of one kind, family and scope are. None if they cannot meet."""
+    if one.kind == "ib":
+        full_member = ((one.pkey or 0) | (other.pkey or 0)) & 0x8000
+        if not (full_member and same_partition(one.pkey, other.pkey)):
+            return None
+    elif one.link_local:
+        unwanted = (one.reserve or other.reserve) and not (one.forced or other.forced)
+        apart = one.vlan and other.vlan and one.vlan != other.vlan
+        return None if unwanted or apart else Distance.LINK_LOCAL
+    if same_subnet(one, other):
+        return Distance.SAME_SUBNET
+    if one.kind == "roce1":
+        return None  # it has no IP header for a router to read
+    routes = has_route(one, other), has_route(other, one)
+    if one.kind == "tcp":
+        return Distance.ROUTED if all(routes) else None
+    return Distance.NO_ROUTE if False in routes else Distance.ROUTED
+
+
+def same_subnet(one: Endpoint, other: Endpoint) -> bool:
+    """Whether each takes the other for a neighbour."""
+    ours, theirs = parse_ip(one.address), parse_ip(other.address)
+    host_bits = ours.max_prefixlen - max(one.prefix, other.prefix)
+    return ours.version == theirs.version and (int(ours) ^ int(theirs)) >> max(host_bits, 0) == 0
+
+
+def has_route(source: Endpoint, destination: Endpoint) -> bool | None:
+    """Whether `source`'s own card has a route there. None if its routes are not known."""
+    if source.routes is None:
+        return None
+    ip = parse_ip(destination.address)
+    return any(ip in parse_subnet(route) for route in source.routes)
+
+
+def _quality(path: Path) -> tuple[int, ...]:
+    return path.distance, _KINDS.index(path.local.kind), path.local.family
+
+
+def _oddness(path: Path) -> tuple[int, ...]:
+    """Among equals: hosts tend to be built alike, so like is most often cabled to like."""
+    one, other = path.local, path.remote
+    return (
+        one.vlan != other.vlan,
+        (one.device or one.netdev) != (other.device or other.netdev),
+        one.port != other.port,
+    )
+
+
+def _matching(paths: list[Path]) -> list[Path]:
+    """The first choices: as many rails as can be had at each distance, nearest first."""
+    best: dict[tuple[object, object], Path] = {}
+    for path in paths:
+        best.setdefault(path.slots, path)
+    chosen: list[Path] = []
+    for distance in Distance:
+        ours, theirs = {p.slots[0] for p in chosen}, {p.slots[1] for p in chosen}
+        free = [
+            path
+            for (one, other), path in best.items()
+            if path.distance == distance and one not in ours and other not in theirs
+        ]
+        chosen += _augmented(_greedy(free[: 8 * MOST_PATHS], chosen), free)
+    return chosen
+
+
+def _greedy(free: list[Path], earlier: list[Path]) -> list[Path]:
+    """Take the best each time. Where selectors may share a port, spread them over the idle ones."""
+
+    def cards(path: Path) -> list[object]:
+        return [
+            (side, what)
+            for side, end in enumerate((path.local, path.remote))
+            for what in (end.slot, (end.device or end.netdev, end.port))
+        ]
+
+    load = Counter(card for path in earlier for card in cards(path))
+    chosen = []
+    while free:
+        path = min(free, key=lambda p: (_quality(p), sum(load[card] for card in cards(p))))
+        chosen.append(path)
+        load.update(cards(path))
+        free = [other for other in free if not path.conflicts(other)]
+    return chosen
+
+
+def _augmented(chosen: list[Path], free: list[Path]) -> list[Path]:
+    """Move rails aside wherever that makes room for one more (Kuhn's algorithm)."""
+    options = defaultdict(list)
+    for path in free:
+        options[path.slots[0]].append(path)
+    holders = {path.slots[1]: path for path in chosen}
+
+    def place(slot: tuple[str, int], tried: set[object]) -> bool:
+        for path in options[slot]:
+            if (wanted := path.slots[1]) not in tried:
+                tried.add(wanted)
+                if wanted not in holders or place(holders[wanted].slots[0], tried):
+                    holders[wanted] = path
+                    return True
+        return False
+
+    placed = {path.slots[0] for path in chosen}
+    tried: set[object] = set()
+    for slot in list(options):
+        if slot not in placed and place(slot, tried):
+            tried = set()  # until then, what failed once fails again
+    return list(holders.values())
+
+
+def names(local: Offer, remote: Offer) -> tuple[str, str]:
+    """What to call the two ends in a reason."""
+    if local.name and local.name == remote.name:
+        return f"{local.name} (dialling)", f"{remote.name} (listening)"
+    return local.name or "this host", remote.name or "the peer"
+
+
+def better_rows(local: Offer, remote: Offer) -> str:
+    """A remedy that names the rows that would pair but for the selectors, or nothing."""
+
+    def opened(offer: Offer) -> Offer:
+        ends = (end for end in (*_of(offer, "rdma"), *offer.spare) if not end.link_local)
+        return replace(offer, endpoints=tuple(ends))
+
+    for path in _ranked(opened(local), opened(remote), "rdma")[:1]:
+        ends = zip(names(local, remote), (path.local, path.remote), (local, remote), strict=True)
+        if changes := [
+            f"{name} should use {end}: select {_selector_for(end)} (now gid_index={end.gid_index})"
+            for name, end, offer in ends
+            if end in offer.spare
+        ]:
+            return f"{'; '.join(changes)}. With no selector, that is found automatically."
+    return ""
+
+
+def _selector_for(end: Endpoint) -> str:
+    if end.pkey:
+        return f"device={end.device},pkey={end.pkey:#06x}"
+    where = f"vlan={end.vlan}" if end.vlan else f"gid={end.address}"
+    return where + (",roce=1" if end.kind == "roce1" else "")
+
+
+def link_local_reason(local: Offer, remote: Offer, ends: tuple[Endpoint | None, ...]) -> Reason:
+    """The link-local row at either end, or at both, does not reach the other."""
+    rows = [(name, end) for name, end in zip(names(local, remote), ends, strict=True) if end]
+    rows = [(name, end) for name, end in rows if end.forced] or rows
+    uses = " and ".join(
+        f"{name} {'is told to use' if end.forced else 'has only'} {end}" for name, end in rows
+    )
+    return Reason(
+        "link_local",
+        f"{uses}; a link-local GID cannot cross a router or reach another VLAN",
+        better_rows(local, remote) or "Give the RDMA interfaces of both hosts routable addresses.",
+    )
+
+
+def _no_pair(local: Offer, remote: Offer) -> Reason:
+    who = names(local, remote)
+    ours, theirs = sides = [[e for e in _of(o, "rdma") if not e.reserve] for o in (local, remote)]
+    lacking = [
+        (name, offer.reason or Reason("no_device", "it offered no RDMA endpoint"))
+        for name, offer, ends in zip(who, (local, remote), sides, strict=True)
+        if not ends
+    ]
+    if len(lacking) == 2 and lacking[0][1] == lacking[1][1]:
+        reason = lacking[0][1]
+        return replace(reason, detail=f"neither {who[0]} nor {who[1]} has RDMA: {reason.detail}")
+    if lacking:
+        # A choice that someone made explains more than what the other host happens to lack.
+        name, reason = min(lacking, key=lambda item: item[1].code != "rdma_off")
+        detail = "; ".join(f"{name} has no RDMA to offer: {why.detail}" for name, why in lacking)
+        return Reason(reason.code, detail, reason.remedy and f"On {name}:\n{reason.remedy}")
+
+    stuck = tuple(
+        min(ends, key=preference) if all(end.link_local for end in ends) else None for ends in sides
+    )
+    if any(stuck) and any(end.roce for end in ours) and any(end.roce for end in theirs):
+        reason = link_local_reason(local, remote, stuck)
+        if {end.kind for end in ours} & {end.kind for end in theirs} or better_rows(local, remote):
+            return reason
+    doubled = _doubled(local, remote)
+    if any(all(end.address in doubled for end in ends) for ends in sides):
+        return Reason(
+            "own_address",
+            f"{who[0]} and {who[1]} are different hosts, but both have {min(doubled)}",
+            "Give each host's RDMA interface an address of its own.",
+        )
+    offered = f"{who[0]} offers {_summary(ours)}, and {who[1]} offers {_summary(theirs)}"
+    rule, remedy = _mismatch(ours, theirs)
+    return Reason("no_common_path", f"{rule}: {offered}", better_rows(local, remote) or remedy)
+
+
+def _mismatch(ours: list[Endpoint], theirs: list[Endpoint]) -> tuple[str, str]:
+    kinds = {end.kind for end in ours} & {end.kind for end in theirs}
+    if not kinds:
+        return (
+            "the ends have no kind of RDMA, or version of RoCE, in common",
+            "Use cards of one kind, and the same roce= at both ends.",
+        )
+    if "ib" in kinds:
+        return (
+            "the ends share no InfiniBand partition in which one is a full member",
+            "Have the subnet manager put both ports in one partition.",
+        )
+    if not {(e.kind, e.family) for e in ours} & {(e.kind, e.family) for e in theirs}:
+        return (
+            "the ends have no address family in common",
+            "Give both RDMA interfaces an IPv4 address, or both an IPv6 address.",
+        )
+    if kinds == {"roce1"}:
+        return "RoCE v1 cannot be routed between subnets", "Use RoCE v2, or one subnet."
+    return "no two rows can reach each other", "Give both RDMA interfaces addresses in one subnet."
+
+
+def _summary(ends: list[Endpoint]) -> str:
+    shown = [
+        f"{end} in partition {end.pkey:#06x}" if end.pkey else str(end)
+        for end in sorted(ends, key=preference)[:3]
+    ]
+    return ", ".join(shown) + (f" and {len(ends) - 3} more" if len(ends) > 3 else "")

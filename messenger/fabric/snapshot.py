@@ -1,0 +1,111 @@
+"""An inventory as JSON, so that a host's choice of paths can be replayed anywhere."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._errors import ConfigError
+from . import records
+from .inventory import Inventory
+from .ip import parse_ip, parse_subnet
+from .selectors import MTUS
+
+VERSION = 1
+_LARGEST = 64 << 20
+_CURE = "Make a new one with: messenger snapshot > FILE"
+
+
+def to_dict(inventory: Inventory) -> dict[str, Any]:
+    return {"version": VERSION, **records.dump(inventory)}
+
+
+def to_json(inventory: Inventory) -> str:
+    return json.dumps(to_dict(inventory), indent=2)
+
+
+def read(path: str | os.PathLike[str]) -> Inventory:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_LARGEST + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > _LARGEST:
+        raise ConfigError(f"{path} is too large to be a snapshot. {_CURE}")
+    return from_json(data, str(path))
+
+
+def from_json(data: str | bytes, source: str = "the file") -> Inventory:
+    if not data.strip():
+        raise ConfigError(f"{source} is empty, so it is not a snapshot. {_CURE}")
+    try:
+        # Given bytes, json copes with UTF-16 and byte order marks by itself.
+        value = json.loads(data.removeprefix("\ufeff") if isinstance(data, str) else data)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(
+            f"{source} is not a snapshot, or is damaged: it is not JSON ({error}). {_CURE}"
+        ) from None
+    return from_dict(value, source)
+
+
+def from_dict(value: object, source: str = "the file") -> Inventory:
+    for key in "version", "interfaces", "ports":
+        if not isinstance(value, dict) or key not in value:
+            raise ConfigError(f"{source} is not a messenger snapshot: it has no {key!r}. {_CURE}")
+        if type(value["version"]) is not int or value["version"] != VERSION:
+            raise ConfigError(
+                f"{source} has snapshot version {value['version']!r:.20}, and this messenger reads "
+                f"version {VERSION}. Use the same release on both hosts"
+            )
+    try:
+        inventory = records.load(Inventory, value, "snapshot", most=1 << 20, longest=2000)
+        _check(inventory)
+    except ValueError as error:
+        raise ConfigError(f"{source} is damaged: {error}. {_CURE}") from None
+    return inventory
+
+
+def _check(inventory: Inventory) -> None:
+    _unique("interface", (interface.name for interface in inventory.interfaces))
+    _unique("port", map(str, inventory.ports))
+    for interface in inventory.interfaces:
+        for address in interface.addresses:
+            _parses(_prefixed, address, f"an address with a prefix length, on {interface.name}")
+        if (interface.vlan or 0) > 4094:
+            raise ValueError(f"{interface.name} has VLAN id {interface.vlan}, which is over 4094")
+    for port in inventory.ports:
+        _unique(f"on {port}, GID index", (row.index for row in port.gids))
+        if port.mtu not in MTUS and port.active:
+            raise ValueError(f"{port} has MTU {port.mtu}, which is not one of {MTUS}")
+        for row in port.gids:
+            _parses(parse_ip, row.gid, f"a GID, in row {row.index} of {port}")
+    for route in inventory.routes or ():
+        _parses(parse_subnet, route.destination, "a route's subnet")
+        _parses(parse_ip, route.gateway, "a route's gateway")
+    for rule in inventory.rules:
+        _parses(parse_subnet, rule.source, "a rule's subnet")
+        _parses(parse_subnet, rule.destination, "a rule's subnet")
+    for neighbour in inventory.neighbours:
+        _parses(parse_ip, neighbour.address, "a neighbour's address")
+
+
+def _prefixed(text: str) -> None:
+    if not text.partition("/")[2].isdigit() or parse_subnet(text).version != parse_ip(text).version:
+        raise ValueError
+
+
+def _parses(parse: Callable[[str], object], text: str | None, what: str) -> None:
+    try:
+        if text is not None:
+            parse(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not {what}") from None
+
+
+def _unique(what: str, names: Iterable[object]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ValueError(f"{what} {name} appears {count} times")
