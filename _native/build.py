@@ -7,7 +7,7 @@ from cffi import FFI
 
 HERE = Path(__file__).parent
 # What Python may call. These headers keep to the C that cffi can parse.
-PUBLIC_HEADERS = ["bytes.h"]
+PUBLIC_HEADERS = ["bytes.h", "rdma.h"]
 
 
 def files(pattern: str) -> list[str]:

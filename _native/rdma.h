@@ -1,0 +1,136 @@
+/*
+ * RDMA devices, and links: reliable byte streams over RC queue pairs.
+ *
+ * Failures are negative errno values. Calls marked "blocks" belong in a worker thread. A device
+ * may be used by several threads at once, and a link by one at a time. In a forked child, every
+ * inherited object is inert: using a link is -ECHILD, and freeing anything does nothing.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+struct msgr_device;
+struct msgr_link;
+struct msgr_region;
+
+/* Loads libibverbs once, and returns NULL or why it cannot. It precedes all else. Blocks. */
+const char *msgr_verbs_load(void);
+const char *msgr_verbs_sysfs(void);
+
+struct msgr_name {
+	char text[64];
+};
+
+struct msgr_port {
+	bool iwarp, ethernet, active, grh_required;
+	uint16_t lid;
+	uint32_t mtu, max_message, gid_rows, pkeys;
+};
+
+enum msgr_gid_type { MSGR_GID_IB, MSGR_GID_ROCE1, MSGR_GID_ROCE2 };
+
+struct msgr_gid {
+	uint8_t raw[16];
+	uint32_t port, index, ifindex;
+	enum msgr_gid_type type;
+};
+
+enum msgr_event_kind { MSGR_EVENT_OTHER, MSGR_EVENT_LINK, MSGR_EVENT_PORT, MSGR_EVENT_PORT_DOWN,
+		       MSGR_EVENT_FATAL };
+
+struct msgr_event {
+	enum msgr_event_kind kind;
+	uintptr_t subject; /* a link's id, or a port */
+	const char *name;
+};
+
+/* All of these block. Those that fill an array return how many entries there are. */
+int msgr_device_names(struct msgr_name *names, int room);
+int msgr_device_open(const char *name, struct msgr_device **device);
+int msgr_device_is_listed(struct msgr_device *device);
+int msgr_device_port(struct msgr_device *device, uint8_t number, struct msgr_port *port);
+int msgr_device_gids(struct msgr_device *device, struct msgr_gid *gids, int room);
+int msgr_device_pkey(struct msgr_device *device, uint8_t port, int index);
+
+int msgr_device_ports(struct msgr_device *device);
+int msgr_device_fd(struct msgr_device *device);
+/* Takes and acknowledges one event. -EAGAIN if there is none. */
+int msgr_device_event(struct msgr_device *device, struct msgr_event *event);
+/* The device closes once its opener and all its links have let go. */
+void msgr_device_put(struct msgr_device *device);
+
+enum { MSGR_MIN_SLOTS = 16, MSGR_MAX_SLOTS = 256, MSGR_MIN_SLOT_SIZE = 8192,
+       MSGR_MAX_SLOT_SIZE = 1048576 };
+
+struct msgr_link_config {
+	uintptr_t id;
+	bool dialler;
+	uint8_t port;
+	uint16_t pkey_index;
+	uint32_t slots, slot_size; /* for receiving */
+	uint32_t ring_size; /* for sending: a power of two, and no less than MSGR_MIN_SLOT_SIZE */
+};
+
+struct msgr_path {
+	uint8_t gid[16];
+	bool global;
+	uint8_t gid_index, traffic_class, sl;
+	uint16_t lid;
+	uint32_t mtu, qpn, send_psn, receive_psn;
+};
+
+/* Blocks. On failure `step` names the verb. */
+int msgr_link_create(struct msgr_device *device, const struct msgr_link_config *config,
+		     struct msgr_link **link, const char **step);
+uint32_t msgr_link_qpn(struct msgr_link *link);
+int msgr_link_fd(struct msgr_link *link);
+int msgr_link_set_peer(struct msgr_link *link, uint32_t slots, uint32_t slot_size);
+/* RoCE and InfiniBand. Blocks. */
+int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path);
+/* Frees its regions too. After a failure the card may still touch their memory. */
+int msgr_link_free(struct msgr_link *link);
+
+/* iWARP. All but msgr_cm_fd block, though msgr_cm_advance no longer does once it has returned 1. */
+int msgr_cm_bind(struct msgr_link *link, const char *address, uint32_t scope, uint8_t tos);
+int msgr_cm_listen(struct msgr_link *link, uint64_t cookie); /* returns the port */
+int msgr_cm_dial(struct msgr_link *link, const char *address, uint32_t scope, uint16_t port,
+		 uint64_t cookie);
+int msgr_cm_fd(struct msgr_link *link);
+/* Acts on the events that wait. Returns 1 if the link is up, and 0 if it is not yet. */
+int msgr_cm_advance(struct msgr_link *link);
+/* Makes librdmacm let go of devices that are being removed. */
+void msgr_cm_sync(void);
+
+/*
+ * The data path never blocks, and its failures are final. -ESHUTDOWN: the peer closed the link.
+ * -ETIMEDOUT: retries ran out. -ECONNRESET: work was flushed. -EREMOTEIO: another bad completion.
+ * -EPROTO: the peer broke the rules of slots.
+ */
+ssize_t msgr_link_send(struct msgr_link *link, const void *head, size_t head_size,
+		       const void *body, size_t body_size);
+ssize_t msgr_link_receive(struct msgr_link *link, void *buffer, size_t size);
+/* Returns 1, or 0 if the send queue is full. */
+int msgr_link_write(struct msgr_link *link, struct msgr_region *source, size_t offset,
+		    uint32_t size, uint64_t address, uint32_t key);
+/* True if there is something to do. If not, the descriptor signals the next completion. */
+bool msgr_link_ready_or_arm(struct msgr_link *link, bool to_write);
+/* To be called when the descriptor has signalled. */
+void msgr_link_woken(struct msgr_link *link);
+
+struct msgr_completion {
+	int status;
+	uint32_t vendor_error;
+	const char *name;
+};
+
+/* The completion that failed the link. Its status is 0 if none did. */
+struct msgr_completion msgr_link_failure(struct msgr_link *link);
+
+int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool lend,
+		       struct msgr_region **region);
+uint32_t msgr_region_key(struct msgr_region *region);
+/* A failure stops the link, and the memory stays pinned. */
+int msgr_region_free(struct msgr_link *link, struct msgr_region *region);

@@ -1,0 +1,336 @@
+/*
+ * Making, connecting and freeing links and their regions. The data path is in rdma_stream.c.
+ *
+ * - A link shares nothing but its device. With a protection domain of its own, a key that it
+ *   lends is of no use to any other peer.
+ * - Its completion queue has room for every request that can be outstanding, signalled or not,
+ *   so it cannot overrun even when all are flushed.
+ * - Teardown waits for no completion: a device that has been reset sends none.
+ */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "rdma_private.h"
+
+enum {
+	/* Seven tries of 0.54 s. ConnectX goes little lower, and Soft-RoCE takes 7 as for ever. */
+	ACK_TIMEOUT = 17,
+	RETRY_COUNT = 6,
+	/* Credits rule out "receiver not ready", so it is a fault and is not retried. */
+	RNR_RETRY = 0,
+	RNR_TIMER = 12,
+	HOP_LIMIT = 64,
+};
+
+/* No device reports its limit. These suit mlx5, irdma and bnxt_re, siw, and X722. */
+static const uint32_t inline_sizes[] = { 220, 96, 64, 48, 0 };
+
+static int create_pool(struct msgr_link *link)
+{
+	size_t size = link->config.ring_size + (size_t)link->config.slots * link->config.slot_size;
+	void *pool = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	if (pool == MAP_FAILED)
+		return -errno;
+	link->pool = pool;
+	link->pool_size = size;
+	/* A child has no use for it, and on old kernels would take the pinned pages from us. */
+	if (madvise(pool, size, MADV_DONTFORK))
+		return -errno;
+	link->pool_mr = msgr_ibv.reg_mr(link->pd, pool, size, IBV_ACCESS_LOCAL_WRITE);
+	return link->pool_mr ? 0 : msgr_errno();
+}
+
+static int create_pd(struct msgr_link *link)
+{
+	link->pd = msgr_ibv.alloc_pd(link->device->context);
+	return link->pd ? 0 : msgr_errno();
+}
+
+static int create_channel(struct msgr_link *link)
+{
+	link->channel = msgr_ibv.create_comp_channel(link->device->context);
+	return link->channel ? msgr_set_nonblocking(link->channel->fd) : msgr_errno();
+}
+
+static int create_cq(struct msgr_link *link)
+{
+	int size = MSGR_SEND_DEPTH + link->config.slots;
+
+	if (size > link->device->attr.max_cqe)
+		return -ENOSPC;
+	link->cq = msgr_ibv.create_cq(link->device->context, size, (void *)link->config.id,
+				      link->channel, 0);
+	if (!link->cq)
+		return msgr_errno();
+	return link->cq->cqe < size ? -ENOSPC : 0;
+}
+
+static int create_qp(struct msgr_link *link)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(inline_sizes); i++) {
+		struct ibv_qp_init_attr attr = {
+			.qp_context = (void *)link->config.id,
+			.send_cq = link->cq,
+			.recv_cq = link->cq,
+			.qp_type = IBV_QPT_RC,
+			.cap = {
+				.max_send_wr = MSGR_SEND_DEPTH,
+				.max_recv_wr = link->config.slots,
+				.max_send_sge = 1,
+				.max_recv_sge = 1,
+				.max_inline_data = inline_sizes[i],
+			},
+		};
+
+		link->qp = msgr_ibv.create_qp(link->pd, &attr);
+		if (link->qp) {
+			link->max_inline = MIN(attr.cap.max_inline_data, inline_sizes[i]);
+			return 0;
+		}
+	}
+	return msgr_errno();
+}
+
+static int enter_init(struct msgr_link *link)
+{
+	struct ibv_qp_attr attr = {
+		.qp_state = IBV_QPS_INIT,
+		.port_num = link->config.port,
+		.pkey_index = link->config.pkey_index,
+		.qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
+	};
+	int mask = IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+
+	return -msgr_ibv.modify_qp(link->qp, &attr, link->iwarp ? mask : mask | IBV_QP_PKEY_INDEX);
+}
+
+static const struct {
+	const char *verb;
+	int (*run)(struct msgr_link *link);
+} steps[] = {
+	{ "ibv_alloc_pd", create_pd },
+	{ "ibv_reg_mr", create_pool },
+	{ "ibv_create_comp_channel", create_channel },
+	{ "ibv_create_cq", create_cq },
+	{ "ibv_create_qp", create_qp },
+	{ "ibv_modify_qp", enter_init },
+	{ "ibv_post_recv", msgr_link_post_receives },
+};
+
+static bool slots_are_valid(uint32_t slots, uint32_t size)
+{
+	return slots >= MSGR_MIN_SLOTS && slots <= MSGR_MAX_SLOTS && size >= MSGR_MIN_SLOT_SIZE &&
+	       size <= MSGR_MAX_SLOT_SIZE;
+}
+
+int msgr_link_create(struct msgr_device *device, const struct msgr_link_config *config,
+		     struct msgr_link **result, const char **step)
+{
+	struct msgr_link *link;
+
+	*step = "msgr_link_create";
+	if (!slots_are_valid(config->slots, config->slot_size) ||
+	    config->ring_size < MSGR_MIN_SLOT_SIZE || config->ring_size & (config->ring_size - 1))
+		return -EINVAL;
+	link = calloc(1, sizeof(*link));
+	if (!link)
+		return -ENOMEM;
+	device->references++;
+	link->device = device;
+	link->ops = &device->context->ops;
+	link->iwarp = device->context->device->transport_type == IBV_TRANSPORT_IWARP;
+	link->config = *config;
+	link->generation = msgr_generation;
+	for (; link->spent_count < config->slots; link->spent_count++)
+		link->spent[link->spent_count] = link->spent_count;
+
+	for (size_t i = 0; i < ARRAY_SIZE(steps); i++) {
+		int error;
+
+		errno = 0;
+		error = steps[i].run(link);
+		if (error) {
+			*step = steps[i].verb;
+			msgr_link_free(link);
+			return error;
+		}
+	}
+	*result = link;
+	return 0;
+}
+
+uint32_t msgr_link_qpn(struct msgr_link *link)
+{
+	return link->qp->qp_num;
+}
+
+int msgr_link_fd(struct msgr_link *link)
+{
+	return link->channel->fd;
+}
+
+int msgr_link_set_peer(struct msgr_link *link, uint32_t slots, uint32_t slot_size)
+{
+	if (!slots_are_valid(slots, slot_size))
+		return -EINVAL;
+	link->peer_slot_size = slot_size;
+	link->credits = link->peer_credits = slots - MSGR_RESERVED_SLOTS;
+	return 0;
+}
+
+int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path)
+{
+	struct ibv_qp_attr attr = {
+		.qp_state = IBV_QPS_RTR,
+		.path_mtu = IBV_MTU_256,
+		.dest_qp_num = path->qpn,
+		.rq_psn = path->receive_psn,
+		.sq_psn = path->send_psn,
+		.min_rnr_timer = RNR_TIMER,
+		.timeout = ACK_TIMEOUT,
+		.retry_cnt = RETRY_COUNT,
+		.rnr_retry = RNR_RETRY,
+		.ah_attr = {
+			.dlid = path->lid,
+			.sl = path->sl,
+			.port_num = link->config.port,
+			.is_global = path->global,
+			.grh = {
+				.sgid_index = path->gid_index,
+				.hop_limit = HOP_LIMIT,
+				.traffic_class = path->traffic_class,
+			},
+		},
+	};
+	int error;
+
+	for (uint32_t mtu = path->mtu; mtu > 256; mtu /= 2)
+		attr.path_mtu++;
+	memcpy(attr.ah_attr.grh.dgid.raw, path->gid, sizeof(path->gid));
+	error = msgr_ibv.modify_qp(link->qp, &attr,
+				   IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+				   IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+	if (error)
+		return -error;
+	attr.qp_state = IBV_QPS_RTS;
+	error = msgr_ibv.modify_qp(link->qp, &attr,
+				   IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC |
+				   IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_TIMEOUT);
+	link->may_send = !error && link->config.dialler;
+	return -error;
+}
+
+/* After a reset the kernel has destroyed everything itself, and answers EIO. */
+static int unless_gone(int error)
+{
+	return error == EIO ? 0 : -error;
+}
+
+static void stop_qp(struct msgr_link *link)
+{
+	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
+
+	msgr_ibv.modify_qp(link->qp, &attr, IBV_QP_STATE);
+}
+
+int msgr_link_free(struct msgr_link *link)
+{
+	int error = 0;
+
+	if (link->generation != msgr_generation)
+		return 0;
+	if (link->qp) {
+		msgr_link_say_goodbye(link);
+		stop_qp(link);
+		/* The connection holds a reference to the queue pair, for which siw would wait. */
+		if (link->cm)
+			msgr_cm_free(link->cm);
+		error = unless_gone(msgr_ibv.destroy_qp(link->qp));
+		link->qp = NULL;
+	}
+	while (link->regions) {
+		int failed = msgr_region_free(link, link->regions);
+
+		error = error ?: failed;
+	}
+	if (link->pool_mr) {
+		int failed = unless_gone(msgr_ibv.dereg_mr(link->pool_mr));
+
+		error = error ?: failed;
+	}
+	if (link->pool && !error)
+		munmap(link->pool, link->pool_size);
+	if (link->cq)
+		msgr_ibv.destroy_cq(link->cq);
+	/* After EIO the library still counts the queue as a user of the channel, and refuses. */
+	if (link->channel && msgr_ibv.destroy_comp_channel(link->channel))
+		close(link->channel->fd);
+	if (link->pd)
+		msgr_ibv.dealloc_pd(link->pd);
+	msgr_device_put(link->device);
+	free(link);
+	return error;
+}
+
+/* Unless the kernel copies pinned pages, they are hidden from a child, neighbours and all. */
+static bool is_safe_to_pin(const void *address, size_t size)
+{
+	if (msgr_fork_support == IBV_FORK_UNNEEDED)
+		return true;
+	return msgr_fork_support == IBV_FORK_ENABLED &&
+	       ((uintptr_t)address | size) % sysconf(_SC_PAGESIZE) == 0;
+}
+
+int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool lend,
+		       struct msgr_region **result)
+{
+	int access = lend ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE : 0;
+	struct msgr_region *region;
+
+	if (link->generation != msgr_generation)
+		return -ECHILD;
+	if (!is_safe_to_pin(address, size))
+		return -EOPNOTSUPP;
+	region = malloc(sizeof(*region));
+	if (!region)
+		return -ENOMEM;
+	region->mr = msgr_ibv.reg_mr(link->pd, address, size, access);
+	if (!region->mr) {
+		int error = msgr_errno();
+
+		free(region);
+		return error;
+	}
+	region->next = link->regions;
+	region->previous = &link->regions;
+	if (region->next)
+		region->next->previous = &region->next;
+	*result = link->regions = region;
+	return 0;
+}
+
+uint32_t msgr_region_key(struct msgr_region *region)
+{
+	return region->mr->rkey;
+}
+
+int msgr_region_free(struct msgr_link *link, struct msgr_region *region)
+{
+	int error;
+
+	if (link->generation != msgr_generation)
+		return 0;
+	error = unless_gone(msgr_ibv.dereg_mr(region->mr));
+	*region->previous = region->next;
+	if (region->next)
+		region->next->previous = region->previous;
+	free(region);
+	if (error && link->qp) {
+		msgr_link_fail(link, error);
+		stop_qp(link);
+	}
+	return error;
+}

@@ -1,0 +1,132 @@
+#pragma once
+
+#include <errno.h>
+#include <stdatomic.h>
+
+#include "rdma.h"
+#include "verbs_abi.h"
+
+#define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* libibverbs. Each member is the function of that name with `ibv_` before it. */
+struct msgr_verbs {
+	struct ibv_device **(*get_device_list)(int *count);
+	void (*free_device_list)(struct ibv_device **list);
+	const char *(*get_sysfs_path)(void);
+	struct ibv_context *(*open_device)(struct ibv_device *device);
+	int (*close_device)(struct ibv_context *context);
+	int (*query_device)(struct ibv_context *context, struct ibv_device_attr *attr);
+	int (*query_port)(struct ibv_context *context, uint8_t port, struct ibv_port_attr *attr);
+	int (*query_pkey)(struct ibv_context *context, uint8_t port, int index, uint16_t *pkey);
+	ssize_t (*query_gid_table)(struct ibv_context *context, struct ibv_gid_entry *entries,
+				   size_t room, uint32_t flags, size_t entry_size);
+	int (*get_async_event)(struct ibv_context *context, struct ibv_async_event *event);
+	void (*ack_async_event)(struct ibv_async_event *event);
+	const char *(*event_type_str)(int type);
+	const char *(*wc_status_str)(int status);
+	struct ibv_pd *(*alloc_pd)(struct ibv_context *context);
+	int (*dealloc_pd)(struct ibv_pd *pd);
+	struct ibv_mr *(*reg_mr)(struct ibv_pd *pd, void *address, size_t size, int access);
+	int (*dereg_mr)(struct ibv_mr *mr);
+	struct ibv_comp_channel *(*create_comp_channel)(struct ibv_context *context);
+	int (*destroy_comp_channel)(struct ibv_comp_channel *channel);
+	struct ibv_cq *(*create_cq)(struct ibv_context *context, int size, void *cq_context,
+				    struct ibv_comp_channel *channel, int vector);
+	int (*destroy_cq)(struct ibv_cq *cq);
+	int (*get_cq_event)(struct ibv_comp_channel *channel, struct ibv_cq **cq, void **context);
+	void (*ack_cq_events)(struct ibv_cq *cq, unsigned int count);
+	struct ibv_qp *(*create_qp)(struct ibv_pd *pd, struct ibv_qp_init_attr *attr);
+	int (*modify_qp)(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask);
+	int (*destroy_qp)(struct ibv_qp *qp);
+	int (*fork_init)(void);
+};
+
+extern struct msgr_verbs msgr_ibv;
+/* IBV_FORK_*: how registered memory fares in a fork. */
+extern int msgr_fork_support;
+/* Goes up in a forked child. An object of an older generation belongs to the parent. */
+extern unsigned int msgr_generation;
+
+struct msgr_symbol {
+	const char *name, *version;
+	void *target;
+};
+
+/* Returns NULL, or the name of the first symbol that is missing. */
+const char *msgr_resolve(void *library, const struct msgr_symbol *symbols, size_t count);
+int msgr_set_nonblocking(int fd);
+
+/* For calls that fail with NULL or -1. Not every provider sets errno when it should. */
+static inline int msgr_errno(void)
+{
+	return errno ? -errno : -EIO;
+}
+
+struct msgr_device {
+	struct ibv_context *context;
+	struct ibv_device_attr attr;
+	atomic_uint references;
+	unsigned int generation;
+};
+
+struct msgr_region {
+	struct ibv_mr *mr;
+	struct msgr_region *next, **previous;
+};
+
+enum {
+	MSGR_SEND_DEPTH = 128,
+	/* Credits go back on their own once this fraction of them is owed. */
+	MSGR_CREDIT_SHARES = 4,
+	/* Slots that data may not use: one for each share, and one for the goodbye. */
+	MSGR_RESERVED_SLOTS = MSGR_CREDIT_SHARES + 1,
+};
+
+struct msgr_arrival {
+	uint32_t slot, offset, end;
+};
+
+struct msgr_link {
+	struct msgr_link_config config;
+	unsigned int generation;
+	int error;
+	struct msgr_completion failure;
+	bool iwarp, armed;
+	bool may_send; /* a listener waits for the first arrival */
+
+	struct msgr_device *device;
+	struct ibv_context_ops *ops;
+	struct ibv_pd *pd;
+	struct ibv_comp_channel *channel;
+	struct ibv_cq *cq;
+	struct ibv_qp *qp;
+	struct ibv_mr *pool_mr;
+	struct msgr_region *regions;
+	struct msgr_cm *cm;
+	uint8_t *pool; /* the ring, then the slots */
+	size_t pool_size;
+
+	/* Sending. Counters of requests and of ring bytes run freely and wrap. */
+	uint32_t max_inline, peer_slot_size, peer_credits, credits;
+	uint32_t posted, signalled, retired;
+	uint32_t ring_head, ring_signalled, ring_tail;
+	uint32_t ring_after[MSGR_SEND_DEPTH];
+
+	/* Receiving. A slot is posted, or holds an arrival, or is spent and about to be posted. */
+	uint32_t owed, first_arrival, arrival_count, spent_count;
+	struct msgr_arrival arrivals[MSGR_MAX_SLOTS];
+	uint32_t spent[MSGR_MAX_SLOTS];
+};
+
+/* Keeps the first error, and returns it. */
+static inline int msgr_link_fail(struct msgr_link *link, int error)
+{
+	if (!link->error)
+		link->error = error;
+	return link->error;
+}
+
+int msgr_link_post_receives(struct msgr_link *link);
+void msgr_link_say_goodbye(struct msgr_link *link);
+void msgr_cm_free(struct msgr_cm *cm);

@@ -1,0 +1,352 @@
+/*
+ * The data path: a byte stream over SENDs. Each SEND is a header and then bytes of the stream.
+ *
+ * - A SEND with bytes costs a credit, which stands for a posted receive. A credit goes back only
+ *   after its slot is posted again, so the receiver is always ready.
+ * - Credits ride on every header. A header goes alone only when a whole share is owed, and costs
+ *   nothing. The peer cannot spend that share again before it has seen the header and posted its
+ *   slot anew, so at most one for each share is ever in flight: those are the reserved slots.
+ *   Nothing answers a lone header, so an idle link falls silent.
+ * - A send request and its part of the ring are free only once a completion for it, or for a
+ *   later one, has been polled. Under a quarter of either is ever unsignalled, so whoever finds
+ *   no room has a completion coming.
+ * - A failed completion has no valid opcode, so wr_id tells sends from receives.
+ * - Errors are final, but bytes that arrived before one can still be read.
+ */
+#include <string.h>
+
+#include "rdma_private.h"
+
+enum {
+	HEADER_SIZE = 4, /* credits (16 bits, little-endian), flags, zero */
+	FLAG_GOODBYE = 1,
+	RING_ALIGN = 64,
+	BATCH = 32,
+};
+
+#define ID_SEND (1ull << 32)
+
+struct chain {
+	struct ibv_send_wr requests[BATCH];
+	struct ibv_sge pieces[BATCH];
+	int count;
+};
+
+static uint8_t *slot_address(struct msgr_link *link, uint32_t slot)
+{
+	return link->pool + link->config.ring_size + (size_t)slot * link->config.slot_size;
+}
+
+static bool queue_has_room(struct msgr_link *link)
+{
+	return link->may_send && link->posted - link->retired < MSGR_SEND_DEPTH;
+}
+
+/* The size of the largest SEND that can be made now, header included, or 0. */
+static uint32_t send_room(struct msgr_link *link)
+{
+	uint32_t size = link->config.ring_size;
+	uint32_t unused = size - (link->ring_head - link->ring_tail);
+	uint32_t to_end = size - (link->ring_head & (size - 1));
+
+	return queue_has_room(link) ? MIN(MIN(unused, to_end), link->peer_slot_size) : 0;
+}
+
+static struct ibv_send_wr *add_request(struct msgr_link *link, struct chain *chain, int opcode,
+				       struct ibv_sge piece)
+{
+	struct ibv_send_wr *request = &chain->requests[chain->count];
+	bool is_inline = opcode == IBV_WR_SEND && piece.length <= link->max_inline;
+
+	link->ring_after[link->posted++ % MSGR_SEND_DEPTH] = link->ring_head;
+	chain->pieces[chain->count] = piece;
+	*request = (struct ibv_send_wr){
+		.wr_id = ID_SEND | link->posted,
+		.sg_list = &chain->pieces[chain->count],
+		.num_sge = 1,
+		.opcode = opcode,
+		.send_flags = is_inline ? IBV_SEND_INLINE : 0,
+	};
+	/* siw lends TCP the pages of an unsignalled request, for longer than we could know. */
+	if ((link->iwarp && !is_inline) || link->posted - link->signalled >= MSGR_SEND_DEPTH / 4 ||
+	    link->ring_head - link->ring_signalled >= link->config.ring_size / 4) {
+		request->send_flags |= IBV_SEND_SIGNALED;
+		link->signalled = link->posted;
+		link->ring_signalled = link->ring_head;
+	}
+	if (chain->count++)
+		request[-1].next = request;
+	return request;
+}
+
+/* Adds a SEND of `size` bytes of the stream, and returns where the caller must put them. */
+static uint8_t *add_send(struct msgr_link *link, struct chain *chain, uint32_t size, uint8_t flags)
+{
+	uint8_t *header = link->pool + (link->ring_head & (link->config.ring_size - 1));
+	struct ibv_sge piece = { (uintptr_t)header, HEADER_SIZE + size, link->pool_mr->lkey };
+
+	header[0] = link->owed;
+	header[1] = link->owed >> 8;
+	header[2] = flags;
+	header[3] = 0;
+	link->owed = 0;
+	link->ring_head += (piece.length + RING_ALIGN - 1) & -RING_ALIGN;
+	add_request(link, chain, IBV_WR_SEND, piece);
+	return header + HEADER_SIZE;
+}
+
+static void post_chain(struct msgr_link *link, struct chain *chain)
+{
+	struct ibv_send_wr *bad;
+	int error = chain->count ? link->ops->post_send(link->qp, chain->requests, &bad) : 0;
+
+	chain->count = 0;
+	if (error)
+		msgr_link_fail(link, error > 0 ? -error : error);
+}
+
+static void send_header(struct msgr_link *link, uint8_t flags)
+{
+	struct chain chain;
+
+	if (link->error || !send_room(link))
+		return;
+	chain.count = 0;
+	add_send(link, &chain, 0, flags);
+	post_chain(link, &chain);
+}
+
+/* A courtesy that may be lost. Without it the peer learns only when it next sends. */
+void msgr_link_say_goodbye(struct msgr_link *link)
+{
+	send_header(link, FLAG_GOODBYE);
+}
+
+int msgr_link_post_receives(struct msgr_link *link)
+{
+	struct ibv_recv_wr requests[BATCH], *bad;
+	struct ibv_sge pieces[BATCH];
+
+	for (uint32_t done = 0; done < link->spent_count && !link->error; done += BATCH) {
+		uint32_t count = MIN(link->spent_count - done, BATCH);
+		int error;
+
+		for (uint32_t i = 0; i < count; i++) {
+			uint32_t slot = link->spent[done + i];
+
+			pieces[i] = (struct ibv_sge){ (uintptr_t)slot_address(link, slot),
+						      link->config.slot_size, link->pool_mr->lkey };
+			requests[i] = (struct ibv_recv_wr){
+				slot, i + 1 < count ? &requests[i + 1] : NULL, &pieces[i], 1
+			};
+		}
+		error = link->ops->post_recv(link->qp, requests, &bad);
+		if (error)
+			msgr_link_fail(link, error > 0 ? -error : error);
+	}
+	link->spent_count = 0;
+	return link->error;
+}
+
+/* Ends every call that spends slots, so that whatever is owed has been posted. */
+static void replenish(struct msgr_link *link)
+{
+	if (link->spent_count)
+		msgr_link_post_receives(link);
+	if (link->owed * MSGR_CREDIT_SHARES >= link->config.slots - MSGR_RESERVED_SLOTS)
+		send_header(link, 0);
+}
+
+static void on_arrival(struct msgr_link *link, uint32_t slot, uint32_t size)
+{
+	const uint8_t *header = slot_address(link, slot);
+	uint32_t taken = link->arrival_count + link->owed;
+
+	link->may_send = true;
+	link->credits += header[0] | header[1] << 8;
+	if (size < HEADER_SIZE || size > link->config.slot_size ||
+	    link->credits > link->peer_credits ||
+	    (size > HEADER_SIZE && taken == link->config.slots - MSGR_RESERVED_SLOTS))
+		msgr_link_fail(link, -EPROTO);
+	else if (header[2] & FLAG_GOODBYE)
+		msgr_link_fail(link, -ESHUTDOWN);
+	else if (size == HEADER_SIZE)
+		link->spent[link->spent_count++] = slot;
+	else
+		link->arrivals[(link->first_arrival + link->arrival_count++) % MSGR_MAX_SLOTS] =
+			(struct msgr_arrival){ slot, HEADER_SIZE, size };
+}
+
+static void on_failure(struct msgr_link *link, const struct ibv_wc *wc)
+{
+	bool flushed = wc->status == IBV_WC_WR_FLUSH_ERR;
+
+	/* The flushed receives may come ahead of the send that is to blame. */
+	if (link->error && (flushed || link->failure.status != IBV_WC_WR_FLUSH_ERR))
+		return;
+	link->failure = (struct msgr_completion){ wc->status, wc->vendor_err,
+						  msgr_ibv.wc_status_str(wc->status) };
+	if (flushed)
+		link->error = -ECONNRESET;
+	else
+		link->error = wc->status == IBV_WC_RETRY_EXC_ERR ? -ETIMEDOUT : -EREMOTEIO;
+}
+
+/* Empties the completion queue. Nothing is posted meanwhile, so that takes a bounded time. */
+static void progress(struct msgr_link *link)
+{
+	struct ibv_wc batch[BATCH];
+	int count;
+
+	if (link->error)
+		return;
+	do {
+		count = link->ops->poll_cq(link->cq, BATCH, batch);
+		for (struct ibv_wc *wc = batch; wc - batch < count; wc++) {
+			if (wc->status != IBV_WC_SUCCESS) {
+				on_failure(link, wc);
+			} else if (wc->wr_id & ID_SEND) {
+				link->retired = wc->wr_id;
+				link->ring_tail =
+					link->ring_after[(link->retired - 1) % MSGR_SEND_DEPTH];
+			} else if (!link->error) {
+				on_arrival(link, wc->wr_id, wc->byte_len);
+			}
+		}
+	} while (count == BATCH);
+	if (count < 0)
+		msgr_link_fail(link, -EIO);
+	replenish(link);
+}
+
+static bool can_send(struct msgr_link *link)
+{
+	return link->credits && send_room(link);
+}
+
+ssize_t msgr_link_send(struct msgr_link *link, const void *head, size_t head_size,
+		       const void *body, size_t body_size)
+{
+	size_t total = head_size + body_size, done = 0;
+	struct chain chain;
+
+	if (link->generation != msgr_generation)
+		return -ECHILD;
+	progress(link);
+	chain.count = 0;
+	while (done < total && !link->error && can_send(link)) {
+		size_t size = MIN(total - done, send_room(link) - HEADER_SIZE);
+		size_t of_head = done < head_size ? MIN(size, head_size - done) : 0;
+		uint8_t *target = add_send(link, &chain, size, 0);
+
+		if (of_head)
+			memcpy(target, (const uint8_t *)head + done, of_head);
+		if (size > of_head)
+			memcpy(target + of_head, (const uint8_t *)body + (done + of_head - head_size),
+			       size - of_head);
+		link->credits--;
+		done += size;
+		if (chain.count == BATCH)
+			post_chain(link, &chain);
+	}
+	post_chain(link, &chain);
+	return link->error ?: (ssize_t)done;
+}
+
+ssize_t msgr_link_receive(struct msgr_link *link, void *buffer, size_t size)
+{
+	size_t done = 0;
+
+	if (link->generation != msgr_generation)
+		return -ECHILD;
+	progress(link);
+	if (!link->arrival_count)
+		return link->error;
+	while (done < size && link->arrival_count) {
+		struct msgr_arrival *arrival = &link->arrivals[link->first_arrival % MSGR_MAX_SLOTS];
+		size_t part = MIN(size - done, arrival->end - arrival->offset);
+
+		memcpy((uint8_t *)buffer + done, slot_address(link, arrival->slot) + arrival->offset,
+		       part);
+		done += part;
+		arrival->offset += part;
+		if (arrival->offset == arrival->end) {
+			link->spent[link->spent_count++] = arrival->slot;
+			link->first_arrival++;
+			link->arrival_count--;
+			link->owed++;
+		}
+	}
+	replenish(link);
+	return done;
+}
+
+int msgr_link_write(struct msgr_link *link, struct msgr_region *source, size_t offset,
+		    uint32_t size, uint64_t address, uint32_t key)
+{
+	struct ibv_sge piece = { (uintptr_t)source->mr->addr + offset, size, source->mr->lkey };
+	struct ibv_send_wr *request;
+	struct chain chain;
+
+	if (link->generation != msgr_generation)
+		return -ECHILD;
+	if (offset > source->mr->length || size > source->mr->length - offset)
+		return -ERANGE;
+	progress(link);
+	if (link->error || !queue_has_room(link))
+		return link->error;
+	if (!size) /* some cards read a length of 0 as 2 GiB */
+		return 1;
+	chain.count = 0;
+	request = add_request(link, &chain, IBV_WR_RDMA_WRITE, piece);
+	request->wr.rdma.remote_addr = address;
+	request->wr.rdma.rkey = key;
+	post_chain(link, &chain);
+	return link->error ?: 1;
+}
+
+static bool is_ready(struct msgr_link *link, bool to_write)
+{
+	progress(link);
+	return link->error || (to_write ? can_send(link) : link->arrival_count > 0);
+}
+
+/*
+ * `armed` stays set until the event has been taken from the descriptor. So while it is set, either
+ * the descriptor is readable or the next completion makes it so, whoever polls that completion.
+ */
+bool msgr_link_ready_or_arm(struct msgr_link *link, bool to_write)
+{
+	int error;
+
+	if (link->generation != msgr_generation || is_ready(link, to_write))
+		return true;
+	if (link->armed)
+		return false;
+	error = link->ops->req_notify_cq(link->cq, 0);
+	if (error)
+		msgr_link_fail(link, error > 0 ? -error : error);
+	link->armed = true;
+	/* A completion that landed just before the arming raises no event. */
+	return is_ready(link, to_write);
+}
+
+void msgr_link_woken(struct msgr_link *link)
+{
+	struct ibv_cq *cq;
+	void *context;
+
+	if (link->generation != msgr_generation)
+		return;
+	if (!msgr_ibv.get_cq_event(link->channel, &cq, &context)) {
+		msgr_ibv.ack_cq_events(cq, 1);
+		link->armed = false;
+	} else if (errno != EAGAIN && errno != EINTR) {
+		msgr_link_fail(link, msgr_errno());
+	}
+}
+
+struct msgr_completion msgr_link_failure(struct msgr_link *link)
+{
+	return link->failure;
+}
