@@ -312,22 +312,29 @@ def names(local: Offer, remote: Offer) -> tuple[str, str]:
     return local.name or "this host", remote.name or "the peer"
 
 
-def better_rows(local: Offer, remote: Offer) -> str:
-    """A remedy that names the rows that would pair but for the selectors, or nothing."""
+def _shut_out(local: Offer, remote: Offer) -> list[tuple[str, Endpoint]]:
+    """The rows of the best routable pair that the selectors exclude, with their hosts' names."""
 
     def opened(offer: Offer) -> Offer:
         ends = (end for end in (*_of(offer, "rdma"), *offer.spare) if not end.link_local)
         return replace(offer, endpoints=tuple(ends))
 
-    for path in _ranked(opened(local), opened(remote), "rdma")[:1]:
+    def changes(path: Path) -> list[tuple[str, Endpoint]]:
         ends = zip(names(local, remote), (path.local, path.remote), (local, remote), strict=True)
-        if changes := [
-            f"{name} should use {end}: select {_selector_for(end)} (now gid_index={end.gid_index})"
-            for name, end, offer in ends
-            if end in offer.spare
-        ]:
-            return f"{'; '.join(changes)}. With no selector, that is found automatically."
-    return ""
+        return [(name, end) for name, end, offer in ends if end in offer.spare]
+
+    paths = _ranked(opened(local), opened(remote), "rdma")
+    best = min(paths, key=lambda path: (path.distance, len(changes(path))), default=None)
+    return changes(best) if best else []
+
+
+def better_rows(local: Offer, remote: Offer) -> str:
+    """A remedy that names the rows that would pair but for the selectors, or nothing."""
+    changes = "; ".join(
+        f"{name} should use {end}: select {_selector_for(end)} (now gid_index={end.gid_index})"
+        for name, end in _shut_out(local, remote)
+    )
+    return changes and f"{changes}. With no selector, that is found automatically."
 
 
 def _selector_for(end: Endpoint) -> str:
@@ -344,11 +351,11 @@ def link_local_reason(local: Offer, remote: Offer, ends: tuple[Endpoint | None, 
     uses = " and ".join(
         f"{name} {'is told to use' if end.forced else 'has only'} {end}" for name, end in rows
     )
-    return Reason(
-        "link_local",
-        f"{uses}; a link-local GID cannot cross a router or reach another VLAN",
-        better_rows(local, remote) or "Give the RDMA interfaces of both hosts routable addresses.",
-    )
+    detail = f"{uses}; a link-local GID cannot cross a router or reach another VLAN"
+    if instead := [f"{end} of {name}" for name, end in _shut_out(local, remote)]:
+        detail += f", but {' and '.join(instead)} can"
+    remedy = better_rows(local, remote) or "Give both hosts' RDMA interfaces routable addresses."
+    return Reason("link_local", detail, remedy)
 
 
 def _no_pair(local: Offer, remote: Offer) -> Reason:

@@ -22,7 +22,7 @@ from .ip import canonical, parse_ip
 _FAMILIES: dict[int, int] = {socket.AF_INET: 4, socket.AF_INET6: 6}
 _IFF_READY = 0x1 | 0x10000  # IFF_UP, IFF_LOWER_UP
 _IFA_F_OPTIMISTIC, _IFA_F_DADFAILED, _IFA_F_TENTATIVE = 0x04, 0x08, 0x40
-_NUD_VALID = 0xDE  # any state but incomplete and failed
+_NUD_VALID = 0x9E  # reachable, stale, delay, probe or permanent
 _RTN_UNICAST, _RTN_REFUSING = 1, (6, 7, 8)  # blackhole, unreachable, prohibit
 _LOCAL_TABLE = 255
 _STACKED = {"vlan", "macvlan", "macvtap", "ipvlan", "ipvtap", "ipoib"}

@@ -180,7 +180,7 @@ def _bare(term: str) -> dict[str, Any]:
     head = term.partition("/")[0]
     if head.count(":") > 1 or re.fullmatch(r"[\d.]+|(0x)?[0-9a-fA-F]{32}", head):
         return {"subnet": _subnet(term)} if "/" in term else _scoped_gid(term)
-    if ":" in term or "/" in term:
+    if "@" not in term and (":" in term or "/" in term):
         key, _, value = term.partition(":")
         if key.lower() in _KEYS:
             raise ValueError(f"write {key.lower()}={value}")

@@ -55,17 +55,36 @@ def from_dict(value: object, source: str = "the file") -> Inventory:
     for key in "version", "interfaces", "ports":
         if not isinstance(value, dict) or key not in value:
             raise ConfigError(f"{source} is not a messenger snapshot: it has no {key!r}. {_CURE}")
-        if type(value["version"]) is not int or value["version"] != VERSION:
+        if type(value["version"]) is int and value["version"] != VERSION:
             raise ConfigError(
-                f"{source} has snapshot version {value['version']!r:.20}, and this messenger reads "
+                f"{source} has snapshot version {value['version']}, and this messenger reads "
                 f"version {VERSION}. Use the same release on both hosts"
             )
     try:
         inventory = records.load(Inventory, value, "snapshot", most=1 << 20, longest=2000)
+        _check_keys(value)
         _check(inventory)
     except ValueError as error:
         raise ConfigError(f"{source} is damaged: {error}. {_CURE}") from None
     return inventory
+
+
+def _check_keys(value: Any) -> None:
+    """These have defaults for inventories built in code. In a file, a default would be a guess."""
+
+    def require(item: dict[str, Any], keys: str, where: str) -> None:
+        for key in keys.split():
+            if key not in item:
+                raise ValueError(f"{where} has no {key!r}")
+
+    if type(value["version"]) is not int:
+        raise ValueError(f"its version must be the number {VERSION}")
+    for interface in value["interfaces"]:
+        require(interface, "up addresses", f"interface {interface['name']!r}")
+    for port in value["ports"]:
+        require(port, "port link_layer transport active mtu gids", f"a port of {port['device']!r}")
+        for row in port["gids"]:
+            require(row, "type", f"row {row['index']} of {port['device']!r}")
 
 
 def _check(inventory: Inventory) -> None:

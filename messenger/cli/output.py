@@ -1,0 +1,82 @@
+"""How the commands print. No text is read as markup, since much of it comes from peers."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..protocols.errors import Reason, printable
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console on the current stream. It obeys NO_COLOR and COLUMNS, and a pipe is 80 wide."""
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def print_line(text: str = "", style: str = "") -> None:
+    console().print(Text(printable(text), style))
+
+
+def print_json(value: object) -> None:
+    """Dataclasses, such as reasons and statistics, come out as objects."""
+    click.echo(json.dumps(value, indent=2, default=_plain))
+
+
+def _plain(value: Any) -> object:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None
+) -> None:
+    """A cell that does not fit is folded, never cut. It may be a styled `Text`; None is a dash."""
+    if title:
+        print_line(title, "bold")
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        table.add_column(Text(header), overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    console().print(table)
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, Text):
+        return value
+    return Text("-", "dim") if value is None else Text(printable(str(value)))
+
+
+def print_findings(reasons: Iterable[Reason], *, stderr: bool = False) -> None:
+    """Each reason with its remedy. A command stays on one line, so that it can be pasted."""
+    out = console(stderr=stderr)
+
+    def wrapped(text: str, indent: str) -> str:
+        return textwrap.fill(
+            printable(text),
+            max(out.width, 20),
+            initial_indent=indent,
+            subsequent_indent="  ",
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+    for number, reason in enumerate(reasons):
+        if number:
+            out.print()
+        heading = Text(wrapped(f"{reason.code}: {reason.detail}", ""))
+        heading.stylize("bold yellow", 0, len(reason.code))
+        out.print(heading, soft_wrap=True)
+        for line in reason.remedy.splitlines():
+            if line.startswith("$ "):
+                out.print(Text(f"  {printable(line)}", "cyan"), soft_wrap=True)
+            else:
+                out.print(Text(wrapped(line, "  ")), soft_wrap=True)
