@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from ..protocols.errors import Reason
 from .endpoint import Endpoint, Kind
 from .inventory import GidRow, Interface, Inventory, Port
-from .ip import canonical, parse_ip, parse_subnet
+from .ip import canonical, is_reachable, parse_ip, parse_subnet
 from .selectors import UNTAGGED, Selector
 
 PARTITION = 0x7FFF
@@ -93,7 +93,7 @@ def addressed_ports(inventory: Inventory) -> frozenset[tuple[str, int]]:
 def tcp_endpoints(inventory: Inventory, interface: Interface) -> Iterator[Endpoint]:
     for address in interface.addresses if interface.up else ():
         ip = parse_ip(address)
-        if not ip.is_loopback and not (ip.version == 6 and ip.is_link_local):
+        if is_reachable(ip) and not (ip.version == 6 and ip.is_link_local):
             end = _on(inventory, interface, "tcp", address)
             yield replace(end, mtu=interface.mtu, slot=f"tcp/{inventory.card(interface.name)}")
 
@@ -136,6 +136,12 @@ def port_fault(port: Port) -> Reason | None:
 def _row_fault(end: Endpoint, interfaces: tuple[Interface, ...]) -> Reason | None:
     if end.kind != "ib" and not all(interface.up for interface in interfaces):
         return link_down(interfaces[0])
+    if not is_reachable(parse_ip(end.address)):
+        return Reason(
+            "no_address",
+            f"{end} has an address that no other host can reach",
+            "Put the RDMA device on a card, and give that an address.",
+        )
     if (end.gid_index or 0) > 255:
         return Reason(
             "gid_index_too_high",

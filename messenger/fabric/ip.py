@@ -22,6 +22,11 @@ def parse_subnet(text: str) -> Subnet:
     return ipaddress.ip_network(text, strict=False)
 
 
+def is_reachable(ip: IP) -> bool:
+    """Whether it could stand for one card to another host."""
+    return not (ip.is_loopback or ip.is_multicast or ip.is_unspecified)
+
+
 @lru_cache(maxsize=4096)
 def canonical(text: str) -> str:
     return str(parse_ip(text))

@@ -15,7 +15,7 @@ from .candidates import addressed_ports
 from .choice import ANY, Choice, Chooser, check_selectors, missing_rdma, shortfall
 from .endpoint import KIND_NAMES, Endpoint
 from .inventory import Inventory
-from .ip import canonical, parse_ip, parse_subnet
+from .ip import canonical, is_reachable, parse_ip, parse_subnet
 from .selectors import MTUS, Selector
 
 __all__ = ["Offer", "addressed_ports", "check_selectors", "loopback_reason", "make_offer"]
@@ -93,7 +93,7 @@ def endpoint_from_wire(value: object) -> Endpoint:
     try:
         end = records.load(Endpoint, value, "endpoint", most=routing.MOST_ROUTES, longest=128)
         ip = parse_ip(end.address)
-        if ip.is_loopback or ip.is_multicast or ip.is_unspecified:
+        if not is_reachable(ip):
             raise ValueError(f"{ip} is not the address of a card")
         for name, limit in (*_LIMITS.items(), ("prefix", ip.max_prefixlen)):
             if (getattr(end, name) or 0) > limit:

@@ -93,6 +93,8 @@ def _check(inventory: Inventory) -> None:
     for interface in inventory.interfaces:
         for address in interface.addresses:
             _parses(_prefixed, address, f"an address with a prefix length, on {interface.name}")
+        if interface.kind == "vlan" and interface.vlan is None:
+            raise ValueError(f"{interface.name} is a VLAN with no id")
         if (interface.vlan or 0) > 4094:
             raise ValueError(f"{interface.name} has VLAN id {interface.vlan}, which is over 4094")
     for port in inventory.ports:

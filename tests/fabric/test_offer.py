@@ -124,6 +124,11 @@ def test_ipoib_names_its_port_and_partition(rail):
     assert (rdma.device, rdma.pkey, tcp.netdev) == ("rdma0", 0x8001, "ib0.8001")
 
 
+def test_a_soft_device_on_loopback_offers_nothing_that_a_peer_would_refuse():
+    made = offer(host(roce("rxe0", nic("lo", "127.0.0.1/8", "239.0.0.1/32"))))
+    assert netdevs(made, "rdma") == netdevs(made, "tcp") == []
+
+
 def test_a_huge_table_is_cut_fairly():
     crowded = nic("eth0", *(f"10.0.{n}.1/24" for n in range(200)))
     made = offer(host(roce("rdma0", crowded), roce("rdma1", nic("eth1", "10.1.0.1/24"))))
