@@ -76,7 +76,7 @@ struct msgr_link_config {
 
 struct msgr_path {
 	uint8_t gid[16];
-	bool global;
+	bool with_grh;
 	uint8_t gid_index, traffic_class, sl;
 	uint16_t lid;
 	uint32_t mtu, qpn, send_psn, receive_psn;

@@ -197,7 +197,7 @@ int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path)
 			.dlid = path->lid,
 			.sl = path->sl,
 			.port_num = link->config.port,
-			.is_global = path->global,
+			.is_global = path->with_grh,
 			.grh = {
 				.sgid_index = path->gid_index,
 				.hop_limit = HOP_LIMIT,

@@ -1,0 +1,225 @@
+"""The link itself: a thin skin over _native/rdma_stream.c, and the waiting.
+
+One descriptor serves reader and writer. The first to wait becomes the watcher: it alone arms the
+queue and takes the event. The other parks behind it, and is woken whenever the watcher leaves.
+The queue is armed for as long as the watcher sleeps, so a completion wakes both even when a third
+task's `send` or `receive_into` has polled it first.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import trio
+
+from ..._native import ffi, lib
+from ...fabric.endpoint import Endpoint
+from ...protocols.errors import Reason
+from ..link import Link, LinkError, Region
+from . import _reasons
+from ._handle import Handle
+from ._memory import Budget, Pool
+from ._route import Source
+
+if TYPE_CHECKING:
+    from ._device import Device
+
+_send, _receive, _pointer = lib.msgr_link_send, lib.msgr_link_receive, ffi.from_buffer
+_ready_or_arm, _woken = lib.msgr_link_ready_or_arm, lib.msgr_link_woken
+
+# Buffers that a card would not let go of. It may still write to them, so they are never freed.
+_forfeited: list[object] = []
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """What a link has pinned, and what bounds its regions."""
+
+    budget: Budget
+    pool: Pool
+    memlock: float
+    max_region: int
+
+
+class RdmaRegion:
+    __slots__ = ("_link", "address", "export", "key", "pointer")
+
+    def __init__(self, link: RdmaLink, pointer: Any, export: Any) -> None:
+        self._link = link
+        self.pointer = pointer
+        self.export = export
+        self.address = int(ffi.cast("uintptr_t", export))
+        self.key: int = lib.msgr_region_key(pointer)
+
+    def close(self) -> None:
+        self._link.deregister(self)
+
+
+class RdmaLink(Link):
+    __slots__ = (
+        "_allowance",
+        "_device",
+        "_fd",
+        "_id",
+        "_parked",
+        "_pid",
+        "_pointer",
+        "_regions",
+        "_watching",
+        "cm_watcher",
+        "connecting",
+        "handle",
+        "local",
+        "remote",
+        "source",
+    )
+
+    def __init__(
+        self,
+        link_id: int,
+        pointer: Any,
+        device: Device,
+        local: Endpoint,
+        remote: Endpoint,
+        source: Source,
+        allowance: Allowance,
+    ) -> None:
+        self.local, self.remote, self.source = local, remote, source
+        self.handle = Handle(pointer, self._free)
+        self.cm_watcher = trio.CancelScope()
+        self.connecting = False
+        """While rdma_cm is connecting, freeing the link waits for the outcome."""
+        self._id = link_id
+        self._pointer = pointer
+        self._fd: int = lib.msgr_link_fd(pointer)
+        self._pid = os.getpid()
+        self._device = device
+        self._allowance = allowance
+        self._regions: set[RdmaRegion] = set()
+        self._watching = False
+        self._parked = trio.lowlevel.ParkingLot()
+        device.links[link_id] = self
+        device.hold()
+
+    def send(self, head: bytes, body: bytes | memoryview) -> int:
+        if self._pointer is None:
+            self.handle.check()
+        data = body if type(body) is bytes else _pointer(body)
+        sent: int = _send(self._pointer, head, len(head), data, len(body))
+        if sent < 0:
+            del data  # a traceback must not keep the caller's buffer exported
+            raise self._error(sent)
+        return sent
+
+    def receive_into(self, buffer: memoryview) -> int:
+        if self._pointer is None:
+            self.handle.check()
+        received: int = _receive(self._pointer, _pointer(buffer), len(buffer))
+        if received < 0:
+            raise self._error(received)
+        return received
+
+    def write(self, source: Region, offset: int, size: int, address: int, key: int) -> bool:
+        self.handle.check()
+        if not isinstance(source, RdmaRegion) or source not in self._regions:
+            raise ValueError("the source is not an open region of this link")
+        if not (0 <= address < 1 << 64 and 0 <= key < 1 << 32):
+            raise LinkError(Reason("rdma_error", "the peer lent an impossible address or key"))
+        result = lib.msgr_link_write(self._pointer, source.pointer, offset, size, address, key)
+        if result == -errno.ERANGE:
+            raise ValueError("the write runs past the end of its source")
+        if result < 0:
+            raise self._error(result)
+        return bool(result)
+
+    def _error(self, error: int) -> LinkError:
+        self.wake()  # a post that fails makes no completion
+        completion = lib.msgr_link_failure(self._pointer)
+        return LinkError(_reasons.stream_failed(error, completion, self.local, self.remote))
+
+    async def wait_readable(self) -> None:
+        await self._wait(False)
+
+    async def wait_writable(self) -> None:
+        await self._wait(True)
+
+    async def _wait(self, to_write: bool) -> None:
+        if self._pointer is None:
+            self.handle.check()
+        if _ready_or_arm(self._pointer, to_write):
+            await trio.lowlevel.checkpoint()
+        elif self._watching:
+            await self._parked.park()
+        else:
+            self._watching = True
+            try:
+                await trio.lowlevel.wait_readable(self._fd)
+                if self._pointer is not None:
+                    _woken(self._pointer)
+            except trio.ClosedResourceError:
+                pass
+            finally:
+                self._watching = False
+                if self._parked:
+                    self._parked.unpark_all()
+
+    def wake(self) -> None:
+        # A forked child shares its parent's epoll set, and must leave it alone.
+        if self._watching and os.getpid() == self._pid:
+            trio.lowlevel.notify_closing(self._fd)
+
+    def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
+        self.handle.check()
+        allowance, size = self._allowance, buffer.nbytes
+        if not 0 < size <= allowance.max_region:
+            return None
+        if not allowance.budget.fits_region(size, allowance.memlock):
+            return None
+        export = _pointer(buffer, require_writable=lend)
+        result = ffi.new("struct msgr_region **")
+        if lib.msgr_region_create(self._pointer, export, size, lend, result):
+            return None
+        allowance.budget.charge(regions=size)
+        region = RdmaRegion(self, result[0], export)
+        self._regions.add(region)
+        return region
+
+    def deregister(self, region: RdmaRegion) -> None:
+        if region in self._regions:
+            self._regions.remove(region)
+            self._release(region, lib.msgr_region_free(self._pointer, region.pointer))
+
+    def _release(self, region: RdmaRegion, error: int) -> None:
+        if error:
+            _forfeited.append(region.export)
+        else:
+            self._allowance.budget.charge(regions=-len(region.export))
+            ffi.release(region.export)
+
+    def close(self) -> None:
+        self.fail(_reasons.CLOSED)
+
+    def fail(self, reason: Reason) -> None:
+        """Free everything now, and give `reason` to all later calls."""
+        if self._pointer is None:
+            return
+        self._pointer = None
+        if os.getpid() != self._pid:
+            self._regions = set()
+            self.handle.closed = reason
+            return
+        self.wake()
+        self.cm_watcher.cancel()
+        # Only a link that is not yet established can be in a thread, and it has no regions.
+        self.handle.close(reason, in_thread=self.connecting)
+        self._allowance.budget.charge(pools=-self._allowance.pool.size)
+        del self._device.links[self._id]
+        self._device.release()
+
+    def _free(self, pointer: Any) -> None:
+        error = lib.msgr_link_free(pointer)
+        while self._regions:
+            self._release(self._regions.pop(), error)

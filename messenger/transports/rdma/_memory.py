@@ -1,0 +1,120 @@
+"""How much memory is pinned, and how much more may be.
+
+Two limits apply: `max_registered` to one messenger, and RLIMIT_MEMLOCK to the whole process. Under
+each, large pools stop at a quarter, and regions take at most half of what pools leave. So there is
+always room for the small pool of another link, until links themselves have used it up.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import resource
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..._verbs import describe
+from ...protocols.errors import Reason
+from ..link import LinkError
+
+KIB = 1024
+_CAP_IPC_LOCK = 1 << 14
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    slots: int
+    slot_size: int
+    ring_size: int
+
+    @property
+    def size(self) -> int:
+        return self.slots * self.slot_size + self.ring_size
+
+
+SMALL = Pool(slots=24, slot_size=8 * KIB, ring_size=64 * KIB)
+LARGE = Pool(slots=64, slot_size=32 * KIB, ring_size=1024 * KIB)
+
+
+@dataclass(slots=True)
+class _Account:
+    pools: int = 0
+    regions: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.pools + self.regions
+
+    def fits_large_pool(self, limit: float) -> bool:
+        return self.pools + LARGE.size <= limit / 4 and self.total + LARGE.size <= limit * 3 / 4
+
+    def fits_region(self, size: int, limit: float) -> bool:
+        return self.regions + size <= (limit - self.pools) / 2
+
+    def clear(self) -> None:
+        self.pools = self.regions = 0
+
+
+_process = _Account()
+os.register_at_fork(after_in_child=_process.clear)
+
+
+def _rlimit() -> float:
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    return math.inf if limit == resource.RLIM_INFINITY else limit
+
+
+def memlock_limit(*, iwarp: bool) -> float:
+    """CAP_IPC_LOCK lifts the limit, though not for siw, nor inside a user namespace."""
+    try:
+        status = Path("/proc/self/status").read_text()
+        capabilities = int(status.partition("CapEff:")[2].split()[0], 16)
+        uid_map = Path("/proc/self/uid_map")
+        confined = uid_map.exists() and uid_map.read_text().split() != ["0", "0", "4294967295"]
+    except (OSError, IndexError):
+        return _rlimit()
+    return math.inf if capabilities & _CAP_IPC_LOCK and not (iwarp or confined) else _rlimit()
+
+
+@dataclass(slots=True)
+class Budget:
+    max_registered: int
+    _own: _Account = field(default_factory=_Account)
+
+    def choose_pools(self, memlock: float) -> list[Pool]:
+        """The pools to try for a new link, best first. The kernel has the last word on memlock."""
+        if self._own.total + SMALL.size > self.max_registered:
+            raise LinkError(
+                Reason(
+                    "registered_limit",
+                    f"an RDMA link needs {SMALL.size // KIB} KiB of registered memory, and "
+                    f"{self._own.total // KIB} KiB of {self.max_registered // KIB} KiB are in use",
+                    "Raise max_registered.",
+                )
+            )
+        if self._own.fits_large_pool(self.max_registered) and _process.fits_large_pool(memlock):
+            return [LARGE, SMALL]
+        return [SMALL]
+
+    def fits_region(self, size: int, memlock: float) -> bool:
+        return self._own.fits_region(size, self.max_registered) and _process.fits_region(
+            size, memlock
+        )
+
+    def charge(self, *, pools: int = 0, regions: int = 0) -> None:
+        for account in (self._own, _process):
+            account.pools += pools
+            account.regions += regions
+
+
+def memlock_reason(error: int, step: str) -> Reason | None:
+    """The reason for a lack of memory, if the limit on locked memory can be to blame."""
+    if (limit := _rlimit()) == math.inf:
+        return None
+    return Reason(
+        "memlock",
+        f"the limit on locked memory is {int(limit) // KIB} KiB, with {_process.total // KIB} KiB "
+        f"in use, and each RDMA link needs {SMALL.size // KIB} KiB: {step}: {describe(error)}",
+        "Raise it with LimitMEMLOCK=infinity (systemd), --ulimit memlock=-1 (Docker), "
+        "/etc/security/limits.conf, or in the shell:\n$ ulimit -l unlimited",
+    )

@@ -1,0 +1,129 @@
+"""One messenger's use of RDMA: its open devices and its registered memory."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import trio
+
+from ... import _verbs
+from ..._native import ffi, lib
+from ...fabric.endpoint import Endpoint
+from ..link import LinkError, PendingLink
+from . import _reasons
+from ._connect import ByCm, ByHand
+from ._device import Device
+from ._link import Allowance, RdmaLink
+from ._memory import Budget, Pool, memlock_limit, memlock_reason
+from ._route import Source, find_port, gid_of, locate
+
+# A limit of 0 gives EPERM.
+_NO_MEMORY = (-errno.ENOMEM, -errno.EPERM)
+
+
+class Rdma:
+    """`on_change` is called when an open device reports news of itself, its ports or its GIDs."""
+
+    def __init__(
+        self, nursery: trio.Nursery, *, max_registered: int, on_change: Callable[[], None]
+    ) -> None:
+        self._nursery = nursery
+        self._on_change = on_change
+        self._budget = Budget(max_registered)
+        self._devices: dict[str, Device] = {}
+        self._opening = trio.Lock()
+        self._link_ids = itertools.count(1)
+        self._pid = os.getpid()
+        self._closed = False
+
+    async def open(
+        self, local: Endpoint, remote: Endpoint, *, mtu: int, dialler: bool
+    ) -> PendingLink:
+        gid_of(remote)
+        device = await self._hold_device(str(local.device))
+        try:
+            port = find_port(await device.read_ports(), local)
+            source = locate(port, local, remote)
+            link, pool = await self._create_link(device, port, local, remote, source, dialler)
+        finally:
+            device.release()
+        if not port.iwarp:
+            return ByHand(link, pool, device, port, mtu)
+        pending = ByCm(link, pool, self._nursery, dialler)
+        try:
+            await pending.bind()
+        except BaseException:
+            pending.close()
+            raise
+        return pending
+
+    def close(self) -> None:
+        """Close every link and device, and end the background tasks."""
+        self._closed = True
+        if os.getpid() == self._pid:
+            while self._devices:
+                self._devices.popitem()[1].close(_reasons.CLOSED)
+
+    async def _hold_device(self, name: str) -> Device:
+        async with self._opening:
+            if self._closed:
+                raise LinkError(_reasons.CLOSED)
+            device = self._devices.get(name)
+            if device is None or device.handle.closed:
+                device = self._devices[name] = await self._open_device(name)
+            device.hold()
+            return device
+
+    async def _open_device(self, name: str) -> Device:
+        try:
+            pointer = await trio.to_thread.run_sync(_verbs.open_device, name)
+        except _verbs.VerbsError as error:
+            raise LinkError(error.reason) from None
+        device = Device(name, pointer, self._on_change)
+        if self._closed:
+            device.close(_reasons.CLOSED)
+            raise LinkError(_reasons.CLOSED)
+        self._nursery.start_soon(device.watch, name=f"watch {name}")
+        return device
+
+    async def _create_link(
+        self,
+        device: Device,
+        port: _verbs.Port,
+        local: Endpoint,
+        remote: Endpoint,
+        source: Source,
+        dialler: bool,
+    ) -> tuple[RdmaLink, Pool]:
+        memlock = memlock_limit(iwarp=port.iwarp)
+        config = ffi.new("struct msgr_link_config *")
+        config.id, config.dialler = next(self._link_ids), dialler
+        config.port, config.pkey_index = port.number, source.pkey_index
+        for pool in self._budget.choose_pools(memlock):
+            pointer, error, step = await self._try_pool(device, config, pool)
+            if not error:
+                allowance = Allowance(self._budget, pool, memlock, port.max_message)
+                link = RdmaLink(config.id, pointer, device, local, remote, source, allowance)
+                if device.handle.closed:
+                    link.fail(device.handle.closed)
+                link.handle.check()
+                return link, pool
+        reason = memlock_reason(error, step) if error in _NO_MEMORY else None
+        raise LinkError(reason or _reasons.setup_failed(error, step, local, remote))
+
+    async def _try_pool(self, device: Device, config: Any, pool: Pool) -> tuple[Any, int, str]:
+        config.slots, config.slot_size = pool.slots, pool.slot_size
+        config.ring_size = pool.ring_size
+        link, step = ffi.new("struct msgr_link **"), ffi.new("const char **")
+        # Charged beforehand, so that links being made side by side see each other.
+        self._budget.charge(pools=pool.size)
+        try:
+            error = await device.handle.run(lib.msgr_link_create, config, link, step, abandon=False)
+        finally:
+            if not link[0]:
+                self._budget.charge(pools=-pool.size)
+        return link[0], error, _verbs.text(step[0])
