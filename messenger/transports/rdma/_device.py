@@ -77,9 +77,10 @@ class Device:
 
     async def _watch_list(self) -> None:
         try:
-            await trio.sleep(_LIST_INTERVAL)
-            while await self.handle.run(_is_listed):
+            listed = True
+            while listed:
                 await trio.sleep(_LIST_INTERVAL)
+                listed = await self.handle.run(_is_listed)
         except LinkError:
             return
         self._lose("is being removed")

@@ -32,7 +32,7 @@ class Handle:
             raise LinkError(self.closed)
 
     async def run(self, function: Callable[..., T], *args: object, abandon: bool = True) -> T:
-        """Call `function(pointer, *args)` in a thread. One that makes something is not abandoned."""
+        """Call `function(pointer, *args)` in a thread. Never abandon one that allocates."""
 
         def borrow() -> T:
             with self._lock:

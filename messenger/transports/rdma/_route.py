@@ -1,4 +1,4 @@
-"""Where an endpoint stands in its port's tables just now. Indices move, so none is kept for long."""
+"""Where an endpoint stands in its port's tables just now. Indices move, so none is stored."""
 
 from __future__ import annotations
 

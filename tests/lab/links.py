@@ -1,0 +1,153 @@
+"""Jobs that drive bare RDMA links between the guests. The test carries their tokens across."""
+
+import hashlib
+import multiprocessing
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import trio
+
+from messenger.fabric.endpoint import Endpoint
+from messenger.transports.link import LinkError
+from messenger.transports.rdma import Rdma
+from tests import conformance
+from tests.conformance import KIB, MIB, failure, greet, noise
+
+from . import guest
+
+# The rails of fabrics/iwarp.sh: kind, device, netdev, subnet.
+RAILS = {
+    "siw": ("iwarp", "siw1", "eth1", "198.51.100"),
+    "rxe": ("roce2", "rxe2", "eth2.200", "203.0.113"),
+}
+DIALLER = guest.HOST == "a"
+
+
+def endpoints(rail, peer=None):
+    kind, device, netdev, subnet = RAILS[rail]
+    me, other = (1, 2) if DIALLER else (2, 1)
+    local = Endpoint(kind, f"{subnet}.{me}", netdev=netdev, device=device, port=1)
+    return local, Endpoint(kind, f"{subnet}.{peer or other}")
+
+
+@asynccontextmanager
+async def open_rdma():
+    async with trio.open_nursery() as nursery:
+        rdma = Rdma(nursery, max_registered=256 * MIB, on_change=lambda: None)
+        try:
+            yield rdma
+        finally:
+            rdma.close()
+
+
+async def swap(value=None):
+    guest.send(value)
+    return await guest.receive()
+
+
+async def connect(rdma, rail):
+    pending = await rdma.open(*endpoints(rail), mtu=4096, dialler=DIALLER)
+    await pending.meet(await swap(pending.token))
+    await swap()
+    return await pending.established()
+
+
+def open_nodes():
+    links = [path.resolve() for path in Path("/proc/self/fd").iterdir()]
+    return [str(path) for path in links if "infiniband" in str(path)]
+
+
+async def conform(rail, name):
+    async with open_rdma() as rdma:
+        link = await connect(rdma, rail)
+        await conformance.run(getattr(conformance, name), link, DIALLER)
+        await swap()
+        link.close()
+    assert open_nodes() == []
+
+
+async def suffer(rail):
+    """Load a link until it fails, then make another. Returns why the first failed."""
+
+    async def flood(link):
+        try:
+            while True:
+                await conformance.send_all(link, bytes(64 * KIB))
+                await trio.sleep(0.05)  # leaves the guest's one processor to the fault
+        except LinkError:
+            pass
+
+    async with open_rdma() as rdma:
+        link = await connect(rdma, rail)
+        await greet(link, DIALLER)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(flood, link)
+            await swap()
+            reason = await failure(link)
+        await swap()  # still holding the failed link, which must not hold up a removal
+        link.close()
+        await greet(await connect(rdma, rail), DIALLER)
+        await swap()
+    return reason
+
+
+async def idle_through_removal():
+    """Hold an iWARP link while the other device, which only librdmacm has open, is removed."""
+    async with open_rdma() as rdma:
+        link = await connect(rdma, "siw")
+        await swap()
+        await greet(link, DIALLER)
+        await swap()
+
+
+async def open_to_nobody(rail):
+    async with open_rdma() as rdma:
+        pending = await rdma.open(*endpoints(rail, peer=99), mtu=4096, dialler=True)
+        try:
+            await pending.meet({**pending.token, "port": 9, "cookie": 1})
+            await pending.established()
+        except LinkError as error:
+            return error.reason
+        finally:
+            pending.close()
+
+
+async def as_ordinary_user(memlock, count):
+    """Hold `count` links on each rail at once. Returns None, or why that could not be done."""
+    guest.become_nobody(memlock)
+    async with open_rdma() as rdma:
+        try:
+            links = [await connect(rdma, rail) for rail in RAILS for _ in range(count)]
+        except LinkError as error:
+            return error.reason
+        for link in links:
+            await greet(link, DIALLER)
+        assert links[-1].register(memoryview(bytearray(MIB)), lend=True)
+        await swap()
+    return None
+
+
+def meddle(rdma, link, buffer, digest):
+    assert hashlib.sha256(buffer).digest() == digest
+    assert conformance.refuses(link.send, b"x", b"") == "link_closed"
+    link.close()
+    rdma.close()
+
+
+async def fork_beside(rail):
+    async with open_rdma() as rdma:
+        link = await connect(rdma, rail)
+        await greet(link, DIALLER)
+        buffer = bytearray(noise(5, 100_001))
+        assert link.register(memoryview(buffer), lend=True)
+        digest = hashlib.sha256(buffer).digest()
+        child = multiprocessing.get_context("fork").Process(
+            target=meddle, args=(rdma, link, buffer, digest)
+        )
+        child.start()
+        child.join()
+        assert child.exitcode == 0
+        inherited = await trio.run_process(["ls", "-l", "/proc/self/fd"], capture_stdout=True)
+        assert b"infiniband" not in inherited.stdout
+        await conformance.written_bytes_are_in_place_before_those_sent_later(link, DIALLER)
+        await swap()
