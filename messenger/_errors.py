@@ -31,6 +31,10 @@ class DecodeError(MessengerError, ValueError):
     """A message cannot be decoded. It is consumed, and the channel lives on."""
 
 
+class BufferMismatch(MessengerError, ValueError):
+    """The next message does not suit `receive_into`'s buffer. It is still there to receive."""
+
+
 class ClosedError(MessengerError, trio.ClosedResourceError):
     """This end has already closed the channel, connection or messenger."""
 

@@ -25,7 +25,7 @@ class Reason:
     """What to do about it. Each line that begins with `$ ` is a command."""
 
     def __str__(self) -> str:
-        remedy = "; ".join(self.remedy.splitlines())
+        remedy = " ".join(self.remedy.splitlines())
         return f"{self.detail} [{self.code}]" + (f". {remedy}" if remedy else "")
 
     def to_wire(self) -> list[str]:

@@ -108,7 +108,7 @@ class Outbound:
         self._grants: dict[int, Grant] = {}
         self.uncut: deque[Grant] = deque()
 
-        self.ended = False
+        self.ended = self.was_reset = False
         self.stopped: Reason | None = None
         self._final_acknowledged = 0
         self.watched = False
@@ -132,9 +132,9 @@ class Outbound:
         return self.stopped is not None or (self.ended and self.delivered == self._framed)
 
     def push(self, data: bytes, kind: int) -> bool:
-        """Commit a small message, unless the window lacks room for it."""
+        """Commit a small message, unless the window lacks room or the channel has ended."""
         cost = len(data) + OVERHEAD
-        if cost > self.credit:
+        if cost > self.credit or self.ended or self.stopped:
             return False
         if kind != self._batch_kind or self._batch_cost + cost > MAX_INLINE:
             self._close_batch()
@@ -179,6 +179,7 @@ class Outbound:
             return
         data = frame(frames.RESET, self.channel, reason.to_wire())
         self._queue(data, count=not self.ended)
+        self.was_reset = not self.ended or self.acknowledged < self.sent
         self.ended = self.watched = True
 
     def _queue(self, data: bytes, count: int = 1) -> None:

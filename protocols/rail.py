@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Final, Protocol
+from typing import Any, Final, Protocol
 
 from .errors import ProtocolError
 from .frames import UNIT
@@ -75,6 +75,11 @@ class Rail:
         self.register = register
         """None where RDMA WRITE may not be used."""
         self.is_unreachable = is_unreachable
+        self.dropped = False
+        self.drained = False
+        """Payload avoids it while any other rail can serve."""
+        self.owner: Any = None
+        """The driver's, to find its own object."""
         self.blocked = False
         """Set by the driver while the link has not taken the whole of the last record."""
 
@@ -97,7 +102,7 @@ class Rail:
         self.rtt = rtt
         self.rate = _GUESSED_RATE
         self._timed_bytes, self._timed_seconds = 2.0 * UNIT, 2 * UNIT / _GUESSED_RATE
-        self._timed_at = 0.0
+        self.timed_at = 0.0
         # A card's queue drains in microseconds, so there it is Python that large chunks spare.
         self._least_chunk = MAX_BODY if tier is Tier.RDMA else 2 * UNIT
         self.chunk_size = self._least_chunk
@@ -127,7 +132,7 @@ class Rail:
         self.in_flight -= total
         if total >= ACK_EVERY:
             self._time_transfer(total, now - max(began, self.progress), was_full)
-            self._timed_at = now
+            self.timed_at = now
         self.progress, self.proof, self.doubted = now, sent, None
 
     def _time_round_trip(self, sample: float) -> None:
@@ -148,7 +153,7 @@ class Rail:
 
     def forget_slowness(self, now: float) -> None:
         """A rail that is shunned for being slow is never measured, so in time it is retried."""
-        if self.rate < _GUESSED_RATE and now - self._timed_at > 2:
+        if self.rate < _GUESSED_RATE and now - self.timed_at > 2:
             self.rate *= 2
             self._timed_bytes, self._timed_seconds = UNIT, UNIT / self.rate
 

@@ -89,7 +89,6 @@ class Session:
         self.rails: list[Rail] = []
         self.carriers: list[Rail] = []
         """The rails that carry payload now."""
-        self.ended = False
 
         self._numbered = 0
         self._unacknowledged: deque[Segment] = deque()
@@ -119,6 +118,7 @@ class Session:
         if rail not in self.rails:
             return
         self.rails.remove(rail)
+        rail.dropped = True
         self._signals.pop(rail, None)
         self._rescue(rail)
         rail.flight.clear()
@@ -132,15 +132,16 @@ class Session:
         """Choose the carriers again. Call this after changing a rail's tier."""
         allowed = [rail for rail in self.rails if rail.tier is not Tier.NEVER]
         healthy = [rail for rail in allowed if rail.stalled is None]
-        best = min((rail.tier for rail in healthy), default=None)
-        self.carriers = self.channels.landing.rails = [r for r in healthy if r.tier is best]
+        best = min(((rail.drained, rail.tier) for rail in healthy), default=None)
+        self.carriers = [rail for rail in healthy if (rail.drained, rail.tier) == best]
+        self.channels.landing.rails = self.carriers
         if allowed:
             self._stranded = None
         elif self._stranded is None and self._last_loss:
             self._stranded = now
             if not self._timeouts.reconnect:
                 self._give_up()
-        self._wake(now)
+        self.wake(now)
 
     def _stall(self, rail: Rail, now: float) -> None:
         if rail.stalled is None:
@@ -168,6 +169,10 @@ class Session:
         for rail in self.rails:
             if rail.flight and rail.flight[-1][0] is not None:
                 self._signals[rail] = PING
+
+    def ping(self) -> None:
+        """Make sure that every rail has something for the peer to confirm."""
+        self._signals.update((rail, PING) for rail in self.rails if not rail.flight)
 
     def transmit(self, now: float) -> Transmission | None:
         """The next record for a rail that is not blocked."""
@@ -249,7 +254,7 @@ class Session:
             rail.flight.append((parcel, size, now))
             rail.in_flight += size
             if not self._busy:
-                self._wake(now)
+                self.wake(now)
         rail.owed = 0
         if self._signals and self._signals.get(rail) == ACK:
             del self._signals[rail]
@@ -268,6 +273,8 @@ class Session:
             self.drop_rail(rail, Reason("damaged", str(error), remedy), now)
             return
         for (kind, unit, size, number, confirmed, acknowledged), body in records:
+            if rail.dropped:  # by one of these very records
+                return
             if confirmed != rail.confirmed:
                 rail.confirm(confirmed, now)
                 if rail.stalled is not None:
@@ -286,10 +293,10 @@ class Session:
             rail.received += 1
             rail.owed += size + 1
         if rail.owed:
-            if rail.owed > ACK_EVERY and rail in self.rails:
+            if rail.owed > ACK_EVERY and not rail.dropped:
                 self._signals.setdefault(rail, ACK)
             elif not self._busy:
-                self._wake(now)
+                self.wake(now)
 
     def _place(self, rail: Rail, header: Header) -> memoryview | None:
         kind, unit, size, number = header[:4]
@@ -345,7 +352,8 @@ class Session:
 
     # Time
 
-    def _wake(self, now: float) -> None:
+    def wake(self, now: float) -> None:
+        """Tick soon."""
         self._busy = True
         if now + TICK < self.deadline:
             self.deadline = now + TICK
@@ -386,7 +394,7 @@ class Session:
         silence = f"nothing was confirmed for {now - rail.progress:.1f} s"
         match health.judge(rail, self.rails, self._timeouts, now):
             case Verdict.NEEDS_WITNESS:
-                self._signals.update((other, PING) for other in self.rails if not other.flight)
+                self.ping()
             case Verdict.STALLED:
                 self._stall(rail, now)
                 self.tell("stalled", rail.number)
@@ -404,10 +412,10 @@ class Session:
         remedy = "Check the peer and the network, or raise reconnect_timeout."
         self.events.append(Ended(Reason("reconnect_timeout", detail, remedy)))
 
-    def end(self, reason: Reason, farewell: Reason, now: float) -> list[Transmission]:
-        """End every channel for `reason`, and give last records that tell the peer `farewell`."""
-        self.ended, self.deadline = True, math.inf
-        body = frames.pack(farewell.to_wire())
+    def end(self, reason: Reason, now: float) -> list[Transmission]:
+        """End every channel, and give last records that tell the peer why."""
+        self.deadline, self._stranded = math.inf, None
+        body = frames.pack(reason.to_wire())
         last = [
             self._record(rail, END, 0, body, None, now) for rail in self.rails if not rail.blocked
         ]
@@ -416,6 +424,7 @@ class Session:
             queue.clear()
         for rail in self.rails:
             rail.flight.clear()
+            rail.dropped = True
         self._segments_in, self._controls_in = Sequencer(), Sequencer()
         self.rails, self.carriers = [], []
         return last
