@@ -1,0 +1,85 @@
+"""Strategies for hypothesis. Each shrinks towards the shortest story that still fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from random import Random
+from typing import Any
+
+from hypothesis import strategies as st
+
+from ..protocols import frames as wire
+from ._fabric import Fault, Kind
+
+__all__ = ["fault_schedules", "frames", "messages"]
+
+_LINK_FAULTS: tuple[Kind, ...] = (
+    "reset", "cut", "blackhole", "deaf", "mute", "stall", "slow", "block_rdma", "corrupt",
+)  # fmt: skip
+_INTEGERS = st.integers(-(2**63), 2**64 - 1)
+
+
+def messages(*, max_size: int = 200_000) -> st.SearchStrategy[Any]:
+    """Messages that arrive equal to what was sent, with no buffer in them over `max_size`."""
+    edges = [0, 1, *(wire.MAX_INLINE + step for step in (-1, 0, 1)), wire.BLOCK + 1, max_size]
+    sizes = st.sampled_from([size for size in edges if size <= max_size]) | st.integers(0, max_size)
+    buffers = st.binary(max_size=min(max_size, 64)) | sizes.map(lambda n: Random(n).randbytes(n))
+    keys = _INTEGERS | st.text(max_size=8)
+    leaves = buffers | st.none() | st.booleans() | keys | st.floats(allow_nan=False)
+    return st.recursive(
+        leaves,
+        lambda inner: st.lists(inner, max_size=4) | st.dictionaries(keys, inner, max_size=4),
+        max_leaves=6,
+    )
+
+
+def frames() -> st.SearchStrategy[bytes]:
+    """Encoded frames of the wire protocol: well formed, but seldom what the peer expects."""
+    number = st.integers(0, 4) | st.integers(-1, 1 << 23) | _INTEGERS
+    reason = st.tuples(st.text(max_size=8), st.text(max_size=8), st.text(max_size=8))
+    loans = st.lists(st.tuples(number, number, number), max_size=2)
+    batch = st.lists(st.binary(max_size=16), max_size=4)
+    fields: dict[int, st.SearchStrategy[Sequence[Any]]] = {
+        wire.RAW + wire.BATCH: batch,
+        wire.PACKED + wire.BATCH: batch,
+        wire.OPEN: st.tuples(st.text(max_size=8), number),
+        wire.OFFER: st.tuples(number, st.integers(0, 1), st.lists(number, max_size=3)),
+        wire.GRANT: st.tuples(number, number, loans),
+        wire.DONE: st.tuples(number),
+        wire.CREDIT: st.tuples(number),
+        wire.WANT: st.tuples(number),
+        wire.EOF: st.tuples(),
+        wire.RESET: st.tuples(reason),
+        wire.STOP: st.tuples(reason),
+    }
+    payloads = [st.tuples(st.just(kind), each.map(wire.pack)) for kind, each in fields.items()]
+    single = st.tuples(st.sampled_from([wire.RAW, wire.PACKED]), st.binary(max_size=64))
+    return st.builds(
+        lambda body, channel: wire.FRAME.pack(body[0], channel, len(body[1])) + body[1],
+        st.one_of(single, *payloads),
+        st.integers(1, 4),
+    )
+
+
+def fault_schedules(
+    hosts: Sequence[str],
+    *,
+    cards: int = 3,
+    seconds: float = 5.0,
+    kinds: Sequence[Kind] = _LINK_FAULTS,
+    max_faults: int = 8,
+) -> st.SearchStrategy[list[Fault]]:
+    """Faults for `Fabric.play`, which begin within `seconds` and last no longer than that.
+
+    Hosts restart only if `kinds` has "restart".
+    """
+    times = st.integers(0, int(seconds * 1000)).map(lambda milliseconds: milliseconds / 1000)
+    fault = st.builds(
+        Fault,
+        times,
+        st.sampled_from(kinds),
+        st.sampled_from(hosts),
+        st.integers(0, cards - 1),
+        times,
+    )
+    return st.lists(fault, max_size=max_faults).map(lambda all_: sorted(all_, key=lambda f: f.at))
