@@ -1,5 +1,8 @@
 """Messages over RDMA and TCP, for trio."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from ._channel import Channel
 from ._connection import Connection
 from ._errors import (
@@ -52,3 +55,15 @@ __all__ = [
     "Reason",
     "open_messenger",
 ]
+
+if _TYPE_CHECKING:
+    from . import dispatch as dispatch
+    from . import rpc as rpc
+    from . import testing as testing
+else:
+
+    def __getattr__(name: str) -> object:
+        """The layers on top load when they are first used."""
+        if name in ("dispatch", "metrics", "rpc", "testing"):
+            return _import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

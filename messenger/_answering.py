@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hmac
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import trio
 
 from ._greeting import Greeting
 from ._node import Node
 from ._paths import MOST_RAILS, Paths, field
+from ._statistics import Step
 from .fabric.inventory import Inventory
 from .fabric.offer import Offer, endpoint_from_wire
 from .fabric.pairing import Path
@@ -126,12 +127,13 @@ class Answerer(Paths):
                     self._on_rdma(number, self._offered(theirs, ours), mtu, token)
                 except LinkError as error:
                     self._refuse(number, error.reason)
-            case ["failed", int(number), theirs, ours, reason, *_]:
+            case ["failed", int(number), theirs, ours, reason, step, *_]:
                 if number in self._attempts:
                     self._attempts[number].cancel()
                 entry = self.board.entry(Path(endpoint_from_wire(ours), endpoint_from_wire(theirs)))
                 if entry.rail is None:
-                    self.board.lower(entry, Reason.from_wire(reason))
+                    known = step if step in get_args(Step) else None
+                    self.board.lower(entry, Reason.from_wire(reason), known)
                 elif entry.rail.number <= number:
                     self.engine.drop_rail(entry.rail, Reason.from_wire(reason))
                 self.board.publish()

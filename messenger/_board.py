@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ._events import Broadcast
 from ._log import log
 from ._node import Node
-from ._statistics import Peer, RailEvent, RailStatistics, State
+from ._statistics import Peer, RailEvent, RailStatistics, State, Step
 from .fabric.pairing import Path
 from .protocols.errors import Reason
 from .protocols.rail import Rail
@@ -29,6 +29,7 @@ class Entry:
     rail: Rail | None = None
     reason: Reason | None = None
     """Why it is down, or a remark on it while it is up."""
+    step: Step | None = None
     mtu: int | None = None
     drained_here: bool = False
     drained_by_peer: bool = False
@@ -59,11 +60,11 @@ class Board:
     def live(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.rail]
 
-    def lower(self, entry: Entry, reason: Reason) -> None:
+    def lower(self, entry: Entry, reason: Reason, step: Step | None = "traffic") -> None:
         if entry.rail:
             entry.bytes_sent += entry.rail.bytes_sent
             entry.bytes_received += entry.rail.bytes_received
-        entry.rail, entry.reason = None, reason
+        entry.rail, entry.reason, entry.step = None, reason, step
 
     def why_not_rdma(self) -> Reason:
         rdma = [entry for entry in self.entries.values() if entry.path.transport == "rdma"]
@@ -101,6 +102,7 @@ class Board:
             bytes_sent=entry.bytes_sent + (rail.bytes_sent if rail else 0),
             bytes_received=entry.bytes_received + (rail.bytes_received if rail else 0),
             reason=reason,
+            step=None if rail else entry.step,
             rtt=rail.rtt if rail else None,
             rate=rail.rate if rail and rail.timed_at else None,
         )

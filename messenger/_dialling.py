@@ -15,6 +15,7 @@ from ._greeting import Greeting
 from ._node import Node
 from ._paths import DIALLED, MOST_RAILS, Paths, field
 from ._probe import Probe, Restarted
+from ._statistics import Step
 from .fabric.address import Address, is_loopback
 from .fabric.diagnosis import explain
 from .fabric.inventory import Inventory
@@ -123,6 +124,14 @@ class Prospect:
     mtu: int | None = None
     """Set once full-size packets have vanished."""
 
+    def preferred_until(self, unit: float) -> float:
+        """Until when lesser alternatives to this path should wait for it."""
+        if self.joined_at is not None and self.failures < 3:
+            return math.inf  # it has worked, so it is the likeliest to work again
+        if self.probing_since is not None and not self.failures:
+            return self.probing_since + unit
+        return math.inf if self.mtu else 0.0
+
 
 class Dialler(Paths):
     def __init__(
@@ -170,15 +179,17 @@ class Dialler(Paths):
             return
         now, wake = self.node.now(), math.inf
         live = [entry.path for entry in self.board.live()]
+        better: list[tuple[Path, Prospect]] = []
         for path in self._wanted(live):
             prospect = self._prospect(path)
-            if prospect.probing_since is not None:
-                continue
             # A connection with no rail at all takes even one that flaps.
             due = max(prospect.retry_at, prospect.held_until if self._is_served() else 0)
-            for probe in self.probes.values():
-                if path and probe.path and probe.path.conflicts(path):
-                    due = max(due, probe.began + self.unit)  # give the better path a start
+            if path:
+                rivals = (rival for other, rival in better if other.conflicts(path))
+                due = max([due, *(rival.preferred_until(self.unit) for rival in rivals)])
+                better.append((path, prospect))
+            if prospect.probing_since is not None:
+                continue
             if due > now:
                 wake = min(wake, due)
             elif len(self.probes) + len(live) < MOST_RAILS:
@@ -236,7 +247,7 @@ class Dialler(Paths):
         if any(path.conflicts(entry.path) for entry in self.board.live()):
             greeting.link.close()
             if not self.board.entry(path).rail:
-                self._report(number, path, Reason("outranked", "another pair has its port"))
+                self._report(number, path, Reason("outranked", "another pair has its port"), None)
         else:
             self.attach(greeting, number, path, mtu)
         self.review()
@@ -253,15 +264,16 @@ class Dialler(Paths):
         if path is None or self.board.entry(path).rail:
             return
         entry = self.board.entry(path)
+        step: Step | None = probe.step
         if probe.path and prospect.joined_at is None:
             if prospect.failures == 1:
                 await self.node.survey.refresh()  # for the neighbour entries that the probe made
             inventory = self.node.survey.inventory
             failure = explain(path, failure, probe.step, self.ours, self.theirs, inventory)
         elif entry.reason:
-            failure = entry.reason  # it is still down for the reason that we gave
+            failure, step = entry.reason, entry.step  # it is still down for the reason that we gave
         if not entry.rail:
-            self._report(probe.number, path, failure)
+            self._report(probe.number, path, failure, step)
 
     def _longest_wait(self, prospect: Prospect) -> float:
         """A path that has worked is expected back soon, and one that never has is not."""
@@ -271,13 +283,13 @@ class Dialler(Paths):
             return _LONGEST_WAIT
         return max(self.unit / 2, self.node.rail_count / 100)
 
-    def _report(self, number: int, path: Path, reason: Reason) -> None:
+    def _report(self, number: int, path: Path, reason: Reason, step: Step | None) -> None:
         entry = self.board.entry(path)
         news = entry.reason is None or entry.reason.code != reason.code
-        self.board.lower(entry, reason)
+        self.board.lower(entry, reason, step)
         if path.local.slot != DIALLED and (news or path.transport == "rdma"):
             ends = endpoint_to_wire(path.local), endpoint_to_wire(path.remote)
-            self.engine.tell("failed", number, *ends, reason.to_wire())
+            self.engine.tell("failed", number, *ends, reason.to_wire(), step)
 
     def on_lost(self, entry: Entry, reason: Reason) -> None:
         path, now = entry.path, self.node.now()
@@ -304,7 +316,7 @@ class Dialler(Paths):
         if (ours, theirs) != (self.ours, self.theirs):
             super().set_offers(ours, theirs)
         for prospect in self._prospects.values():
-            prospect.retry_at, prospect.failures = 0.0, 0
+            prospect.retry_at, prospect.failures = 0.0, min(prospect.failures, 3)
         self.review()
 
     def on_told(self, message: list[Any]) -> None:

@@ -203,7 +203,7 @@ class Paths:
         del self.node.connections[self._key]
         for entry in self.board.entries.values():
             if entry.rail or not entry.reason:
-                self.board.lower(entry, reason)
+                self.board.lower(entry, reason, None)
         self.board.publish(quietly=True)
         self.board.events.close()
         self.settled.set()

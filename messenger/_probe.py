@@ -9,6 +9,7 @@ import trio
 
 from ._errors import Explained
 from ._greeting import Greeting
+from ._statistics import Step
 from ._tasks import open_background
 from .fabric.offer import endpoint_to_wire
 from .fabric.pairing import Path
@@ -39,7 +40,7 @@ class Probe:
         self._paths, self._node = paths, paths.node
         self.number, self.path, self.prospect = number, path, prospect
         self.began = self._node.now()
-        self.step = "connect"
+        self.step: Step = "connect"
         self.mtu = None
         if path and path.transport == "rdma":
             self.mtu = prospect.mtu or path.mtu

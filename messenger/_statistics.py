@@ -8,6 +8,7 @@ from typing import Literal, final
 from .protocols.errors import Reason
 
 State = Literal["probing", "active", "standby", "down"]
+Step = Literal["connect", "probe", "mtu", "join", "traffic"]
 
 
 @final
@@ -37,6 +38,8 @@ class RailStatistics:
     bytes_received: int
     reason: Reason | None
     """What is wrong with it, or on an active TCP rail why RDMA is not in use."""
+    step: Step | None
+    """Where a rail that is down failed. "traffic" means that it had worked."""
     rtt: float | None
     """Seconds."""
     rate: float | None

@@ -54,9 +54,7 @@ class Channels:
         """For the driver to empty: flows whose waiters may now proceed, and new ones."""
         self.backlog = 0
         """Channels that the peer opened, less those that the driver says were accepted."""
-        self.refusal: Reason | None = None
-        """If set, why the peer may open no more."""
-        self.lingering: set[Inbound] = set()
+        self.lingering: dict[Inbound, None] = {}
         self._next_ours, self._next_theirs = (1, 2) if dialler else (2, 1)
 
     def open(self, name: str, priority: int) -> Flow:
@@ -97,7 +95,7 @@ class Channels:
 
     def expire_lingering(self, now: float) -> None:
         for inbound in [each for each in self.lingering if each.linger_until <= now]:
-            self.lingering.remove(inbound)
+            del self.lingering[inbound]
             inbound.stop_lingering()
 
     def receive(self, segment: Body) -> None:
@@ -131,7 +129,7 @@ class Channels:
                 self._check_sizes(sizes, frames.MAX_PARTS if how else 1)
                 inbound.on_offer(number, how, sizes)
                 if inbound.linger_until:
-                    self.lingering.add(inbound)
+                    self.lingering[inbound] = None
             case frames.GRANT, [int(number), int(message), list(loans), *_] if number > 0:
                 outbound.on_grant(number, message, dict(map(_parse_loan, loans)))
             case frames.DONE, [int(number), *_]:
@@ -175,7 +173,7 @@ class Channels:
             raise ProtocolError(f"the peer used channel {number} out of turn")
 
     def _on_open(self, number: int, name: str, priority: int) -> None:
-        if refusal := self.refusal or self.excess(opened_by_peer=True):
+        if refusal := self.excess(opened_by_peer=True):
             self.scheduler.urgent.append(frame(frames.STOP, number, refusal.to_wire()))
             self.scheduler.urgent.append(frame(frames.RESET, number, refusal.to_wire()))
             return

@@ -190,7 +190,8 @@ class Session:
             rail.bytes_sent += segment.size
             return self._record(rail, SEGMENT, segment.number, segment.body, segment, now)
         if chunk_is_next and (rail := quickest(self.carriers, 0, 0)):
-            return self._chunk_record(rail, scheduler.take_chunk(rail.chunk_size), now)
+            chunk = scheduler.take_chunk(rail.chunk_size)
+            return self._chunk_record(rail, chunk, chunk.grant.source(rail), now)
         for rail, kind in self._signals.items():
             if not rail.blocked:
                 del self._signals[rail]
@@ -220,16 +221,20 @@ class Session:
                 break
             self._resend.popleft()
             if isinstance(parcel, Chunk):
-                return self._chunk_record(rail, parcel, now)
+                # Never by WRITE: the first copy may have arrived and ended the loan, and a
+                # write to that would break this rail too.
+                return self._chunk_record(rail, parcel, None, now)
             rail.bytes_sent += parcel.size
             return self._record(rail, SEGMENT, parcel.number, parcel.body, parcel, now)
         return None
 
-    def _chunk_record(self, rail: Rail, chunk: Chunk, now: float) -> Transmission:
+    def _chunk_record(
+        self, rail: Rail, chunk: Chunk, source: Region | None, now: float
+    ) -> Transmission:
         grant, offset, size = chunk.grant, chunk.offset, chunk.size
         assert grant.view is not None
         rail.bytes_sent += size
-        if source := grant.source(rail):
+        if source:
             address, key = grant.loans[rail.number]
             body = size.to_bytes(4, "little")
             record = self._record(rail, PLACED, grant.number, body, chunk, now, offset // UNIT)
