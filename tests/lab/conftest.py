@@ -33,6 +33,14 @@ def lab(request):
         yield lab
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.failed and (lab := getattr(item, "funcargs", {}).get("lab")):
+        lab.distrust_fabric()
+    return report
+
+
 @pytest.fixture(autouse=True)
 def _no_job_outlives_its_test(request):
     lab = request.getfixturevalue("lab") if "lab" in request.fixturenames else None

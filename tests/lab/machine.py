@@ -212,6 +212,10 @@ class Lab:
             self.sh(f"use_fabric {name}")
         self._fabric = name if reuse else None
 
+    def distrust_fabric(self):
+        """Have the next `fabric` built afresh, as after a test that stopped half-way."""
+        self._fabric = None
+
     def sh(self, script):
         """Run a script on both hosts at once, and return the two outputs."""
         jobs = [host.start(guest.shell, script) for host in self.hosts]

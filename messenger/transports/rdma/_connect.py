@@ -186,6 +186,7 @@ class ByCm(Pending):
                 result = lib.msgr_cm_advance(link.handle.pointer)
                 if result == -errno.ENODEV:  # the removal waits for this link's id
                     link.fail(_reasons.device_lost(str(link.local.device), "is being removed"))
-                elif result < 0:
+                    return
+                if result < 0:
                     link.wake()
                 await trio.lowlevel.wait_readable(fd)
