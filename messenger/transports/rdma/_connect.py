@@ -11,6 +11,7 @@ import trio
 
 from ..._native import ffi, lib
 from ..._verbs import Port
+from ...fabric.endpoint import Endpoint
 from ..link import Link, LinkError
 from . import _reasons
 from ._device import Device
@@ -29,6 +30,10 @@ def _field(token: object, name: str, allowed: range | tuple[int, ...]) -> int:
     if type(value) is not int or value not in allowed:
         raise LinkError(_reasons.bad_token(f"{name} is missing or out of range"))
     return value
+
+
+def _bare(endpoint: Endpoint) -> bytes:
+    return endpoint.address.partition("%")[0].encode()
 
 
 class Pending(ABC):
@@ -147,7 +152,7 @@ class ByCm(Pending):
 
     async def bind(self) -> None:
         link = self._link
-        address = link.local.address.encode(), link.source.ifindex, link.local.traffic_class
+        address = _bare(link.local), link.source.ifindex, link.local.traffic_class
         self._check(await link.handle.run(lib.msgr_cm_bind, *address), "rdma_bind_addr")
         if not self._dialler:
             cookie = secrets.randbits(63)
@@ -160,7 +165,7 @@ class ByCm(Pending):
             await trio.lowlevel.checkpoint()
             return
         port, cookie = _field(token, "port", _16_BITS[1:]), _field(token, "cookie", range(1 << 63))
-        address = link.remote.address.encode(errors="replace"), link.source.ifindex, port
+        address = _bare(link.remote), link.source.ifindex, port
         self._check(await link.handle.run(lib.msgr_cm_dial, *address, cookie), "rdma_resolve_addr")
 
     async def _complete(self) -> None:

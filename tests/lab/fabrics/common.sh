@@ -86,6 +86,7 @@ tear_down() {
     for family in -4 -6; do
         printf 'rule flush\nrule add priority 32766 table main\n' | ip $family -batch -
     done
+    ip rule add priority 32767 table default
     for path in /proc/sys/net/ipv4/conf/*; do
         for setting in rp_filter arp_ignore arp_announce arp_filter accept_local forwarding; do
             echo 0 >$path/$setting
