@@ -142,7 +142,7 @@ class Doorway:
                 link.close()
 
     def _log(self, who: str, reason: Reason) -> None:
-        level = self._node.repeats.level((who, reason.code))
+        level = self._node.repeats.level((who, reason))
         log.log(level, "%s: refused %s: %s", self._node.name, who, reason)
 
     async def _join(self, greeting: Greeting, request: dict[str, Any]) -> None:

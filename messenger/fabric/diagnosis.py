@@ -18,7 +18,7 @@ from .offer import Offer
 from .pairing import Path, better_rows, has_route, link_local_reason, names, same_subnet
 
 # The failures that say only that nothing came back. Any other already names its cause.
-_SILENCE = {"no_neighbour", "no_route", "retry_exceeded", "probe_timeout"}
+_SILENCE = {"no_neighbour", "no_route", "retry_exceeded", "probe_timeout", "silent"}
 
 
 def explain(
@@ -32,6 +32,9 @@ def explain(
     case = _Case(path, failure, step, local, remote, inventory)
     if failure.code == "refused" and step == "connect" and path.transport == "tcp":
         return case.refused()
+    if failure.code == "link_reset" and step != "traffic":
+        # A socket that is tied to one card does not take what arrives by another.
+        return case.shared_subnet() or case.wrong_mac() or failure
     if failure.code not in _SILENCE:
         return failure
     if step == "mtu":

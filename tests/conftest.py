@@ -1,0 +1,34 @@
+import logging
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith("MESSENGER_"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def _no_internal_errors():
+    """A bug in one connection is logged and contained, so a test could pass over it."""
+    errors = []
+    handler = logging.Handler(logging.ERROR)
+    handler.emit = errors.append
+    logging.getLogger("messenger").addHandler(handler)
+    yield
+    logging.getLogger("messenger").removeHandler(handler)
+    ours = [record for record in errors if record.name == "messenger"]
+    assert not [record.getMessage() for record in ours if record.getMessage().endswith("failed")]
