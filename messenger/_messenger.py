@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Self, final
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from typing import Any, Self, Unpack, final
 
 import trio
 
 from . import _dialling
+from ._config import load
 from ._connection import Connection, check_name
 from ._errors import ChannelBroken, ClosedError, ConfigError, ConnectError
 from ._host import Host, Linux
@@ -16,21 +17,37 @@ from ._listening import Doorway
 from ._log import log
 from ._memory import Buffer
 from ._node import Node
-from ._settings import Settings, resolve
+from ._settings import Options, Settings, StrPath
 from ._statistics import MessengerStatistics, RailEvent
+from ._status import serve_status
 from ._tasks import open_background
 from .fabric.address import Address, is_loopback, parse_address
 from .fabric.inventory import Inventory
 from .fabric.offer import check_selectors
 
 
-def open_messenger(name: str, **options: Any) -> AbstractAsyncContextManager[Messenger]:
+def open_messenger(
+    name: str, *, config: StrPath | None = None, **options: Unpack[Options]
+) -> AbstractAsyncContextManager[Messenger]:
     """Open a named endpoint. docs/configuration.md lists the options.
+
+    They override `MESSENGER_*` variables, which override the TOML file that `config` names.
 
     Leaving normally closes every connection cleanly. Leaving by an exception or by cancellation
     aborts them.
     """
-    return open_on(Linux(), name, resolve(options))
+    check_name(name, "a messenger")
+    return open_here(name, load(name, config, options).settings)
+
+
+@asynccontextmanager
+async def open_here(name: str, settings: Settings) -> AsyncIterator[Messenger]:
+    """Open it on this machine, with its status socket."""
+    with ExitStack() as stack:
+        async with open_on(Linux(), name, settings) as messenger:
+            if settings.status:
+                stack.enter_context(serve_status(messenger))
+            yield messenger
 
 
 @asynccontextmanager

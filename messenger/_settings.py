@@ -1,15 +1,22 @@
-"""Every setting of a messenger, with its default."""
+"""Every setting of a messenger: its default, its type, and the values that it takes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypedDict
 
+from ._errors import ConfigError
+from ._secrets import parse_secrets, read_secret
+from ._values import GIB, KIB, MIB, choice, count, seconds, size, switch
 from .fabric.address import Address, parse_address
-from .fabric.selectors import Selector, parse_rails
+from .fabric.selectors import Selector, parse_rails, suggest
+from .protocols.handshake import LEAST_WINDOW
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+StrPath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +51,134 @@ class Settings:
     heartbeat: float = 1.0
     spin: float = 100e-6
 
+    status: bool = True
+    status_dir: Path | None = None
+
+
+class Options(TypedDict, total=False):
+    """The keywords of `open_messenger`. Sizes and times may be text, such as "16MiB" or "500ms"."""
+
+    listen: str | None
+    rails: str | Sequence[str] | None
+    rdma: Literal["prefer", "require", "off"]
+    fallback: Literal["any", "rails"]
+
+    secret: bytes | str | Sequence[bytes | str] | None
+    secret_file: StrPath | Sequence[StrPath] | None
+    insecure: bool
+    encrypt: bool
+
+    window: int | str
+    max_message_size: int | str
+    max_depth: int
+    max_elements: int
+    max_channels: int
+    channel_backlog: int
+    max_connections: int
+    backlog: int
+    max_handshakes: int
+    max_handshake_size: int | str
+    max_registered: int | str
+
+    connect_timeout: float | str
+    handshake_timeout: float | str
+    reconnect_timeout: float | str
+    close_timeout: float | str
+    peer_timeout: float | str
+    rail_timeout: float | str
+    heartbeat: float | str
+    spin: float | str
+
+    status: bool
+    status_dir: StrPath | None
+
+
+def _listen(value: Any) -> Address | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
+        return None
+    return parse_address(value, listening=True)
+
+
+def _rails(value: object) -> tuple[Selector, ...]:
+    if not isinstance(value, str | list | tuple):
+        raise ValueError("is not a selector, such as 'vlan=100', or a list of them")
+    return parse_rails(value)
+
+
+def parse_path(value: object, name: str) -> Path:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):  # it may be a secret in the wrong place, so it is not shown
+        raise ConfigError(f"{name} takes a path, not {type(value).__name__}")
+    if not text.strip() or "\0" in text:
+        raise ConfigError(f"{name} is empty, or is no path. Give one, or leave it out.")
+    return Path(os.path.expanduser(text.strip()))
+
+
+def _secret_files(value: object) -> tuple[Path, ...]:
+    paths = value if isinstance(value, list | tuple) else [value]
+    return tuple(parse_path(path, "secret_file") for path in paths or [""])
+
+
+_DAY = 86400.0
+PARSERS: dict[str, Callable[[Any], Any]] = {
+    "listen": _listen,
+    "rails": _rails,
+    "rdma": partial(choice, among=("prefer", "require", "off")),
+    "fallback": partial(choice, among=("any", "rails")),
+    "secret": parse_secrets,
+    "secret_file": _secret_files,
+    "insecure": switch,
+    "encrypt": switch,
+    "window": partial(size, least=LEAST_WINDOW),
+    "max_message_size": size,
+    "max_depth": partial(count, most=500),  # msgpack recurses, and gives up at 511
+    "max_elements": count,
+    "max_channels": count,
+    "channel_backlog": count,
+    "max_connections": count,
+    "backlog": count,
+    "max_handshakes": count,
+    "max_handshake_size": partial(size, least=256, most=GIB),
+    "max_registered": partial(size, least=0),
+    "connect_timeout": seconds,
+    "handshake_timeout": partial(seconds, most=_DAY),
+    "reconnect_timeout": partial(seconds, zero=True),
+    "close_timeout": seconds,
+    "peer_timeout": seconds,
+    "rail_timeout": partial(seconds, most=_DAY),
+    "heartbeat": partial(seconds, most=_DAY),
+    "spin": partial(seconds, zero=True, most=0.1),  # no other task runs meanwhile
+    "status": switch,
+    "status_dir": partial(parse_path, name="status_dir"),
+}
+
+
+def parse(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Check each option, and open no file. None is "not given", except that `listen` takes it."""
+    values = {}
+    for key, value in options.items():
+        if key not in PARSERS:
+            hint = suggest(key, PARSERS) or f" The settings are {', '.join(PARSERS)}."
+            raise ConfigError(f"unknown setting {key!r}.{hint}")
+        if value is not None or key == "listen":
+            try:
+                values[key] = PARSERS[key](value)
+            except ConfigError:
+                raise
+            except ValueError as error:
+                raise ConfigError(f"{key}={value!r} {error}.") from None
+    if "secret" in values and "secret_file" in values:
+        raise ConfigError("secret and secret_file are both set. Keep one: either takes a list.")
+    return values
+
+
+def build(parsed: Mapping[str, Any]) -> Settings:
+    values = dict(parsed)
+    if paths := values.pop("secret_file", None):
+        values["secret"] = tuple(map(read_secret, paths))
+    return Settings(**values)
+
 
 def resolve(options: Mapping[str, Any]) -> Settings:
-    values = dict(options)
-    if values.get("listen") is not None:
-        values["listen"] = parse_address(values["listen"], listening=True)
-    values["rails"] = parse_rails(values.get("rails") or ())
-    secret = values.get("secret") or ()
-    values["secret"] = (secret,) if isinstance(secret, bytes) else tuple(secret)
-    return Settings(**values)
+    """The settings that these options give alone, with no variables and no configuration file."""
+    return build(parse(options))

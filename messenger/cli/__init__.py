@@ -6,9 +6,11 @@ from typing import Any
 
 import click
 
-from .._errors import ConfigError
-from ..protocols.errors import MessengerError, printable
-from . import doctor, fabric
+from .._errors import ConfigError, Explained
+from ..protocols.errors import MessengerError
+from . import bench, config, doctor, fabric, ping, serve, status
+from .output import print_error, print_findings, print_json
+from .running import command_environment
 
 
 class _Main(click.Group):
@@ -16,18 +18,38 @@ class _Main(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with command_environment():
+                return super().invoke(ctx)
+        except Explained as error:
+            if ctx.meta.get("json"):
+                print_json({"error": error.reason})
+            click.echo("Error:", err=True)
+            print_findings([error.reason], stderr=True)
+            ctx.exit(1)
         except MessengerError as error:
-            message = "\n".join(map(printable, str(error).splitlines()))
-            click.echo(f"Error: {message}", err=True)
+            print_error(f"Error: {error}")
+            if "insecure=True" in str(error):
+                print_error("As flags, those are --secret-file FILE and --insecure.")
             ctx.exit(2 if isinstance(error, ConfigError) else 1)
 
 
 @click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="trio-messenger", prog_name="messenger")
 def main() -> None:
-    """Inspect, test and explain RDMA and TCP paths."""
+    """Inspect, test and explain RDMA and TCP paths.
+
+    The exit status is 0 if all is well, 1 if a fault was found, and 2 for bad usage or
+    configuration.
+    """
 
 
-for command in fabric.gids, fabric.snapshot, fabric.plan, doctor.doctor:
-    main.add_command(command)
+main.add_command(bench.bench)
+main.add_command(config.config)
+main.add_command(config.keygen)
+main.add_command(doctor.doctor)
+main.add_command(fabric.gids)
+main.add_command(fabric.plan)
+main.add_command(fabric.snapshot)
+main.add_command(ping.ping)
+main.add_command(serve.serve)
+main.add_command(status.status)

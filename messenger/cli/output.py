@@ -80,3 +80,27 @@ def print_findings(reasons: Iterable[Reason], *, stderr: bool = False) -> None:
                 out.print(Text(f"  {printable(line)}", "cyan"), soft_wrap=True)
             else:
                 out.print(Text(wrapped(line, "  ")), soft_wrap=True)
+
+
+def print_error(message: str) -> None:
+    """To stderr. Prose is wrapped, and commands and indented rows are left whole."""
+    width = max(console(stderr=True).width, 20)
+    for line in map(printable, message.splitlines()):
+        if not line.startswith((" ", "$ ")):
+            line = textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
+        click.echo(line, err=True)
+
+
+def show_time(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    if seconds < 1e-3:
+        return f"{seconds * 1e6:.0f} us"
+    return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:.1f} s"
+
+
+def show_rate(bytes_per_second: float | None) -> str | None:
+    if bytes_per_second is None:
+        return None
+    megabytes = bytes_per_second / 1e6
+    return f"{megabytes:.{0 if megabytes >= 100 else 2}f} MB/s"

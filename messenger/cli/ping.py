@@ -1,0 +1,116 @@
+"""`ping`: round trips, and the rails in use."""
+
+from __future__ import annotations
+
+import time
+from functools import partial
+from typing import Any
+
+import click
+import trio
+
+from .._channel import Channel
+from .._errors import Explained
+from .._values import seconds
+from ..protocols.errors import Reason
+from . import options
+from .output import print_json, print_line, show_time
+from .rails import connect, print_rails, rows_of
+from .running import run, until_signal
+from .serve import ECHO
+
+PATIENCE = 10.0
+
+
+@click.command()
+@click.argument("address")
+@click.option(
+    "-c",
+    "--count",
+    type=click.IntRange(min=1),
+    default=5,
+    metavar="N",
+    show_default=True,
+    help="How many round trips.",
+)
+@click.option(
+    "-i",
+    "--interval",
+    type=options.parsed(partial(seconds, zero=True, most=3600)),
+    metavar="TIME",
+    default="100ms",
+    show_default=True,
+    help="The pause between them.",
+)
+@options.connecting
+@options.as_json
+def ping(address: str, count: int, interval: float, flags: options.Flags, as_json: bool) -> None:
+    """Time round trips to a peer, and show the rails in use.
+
+    ADDRESS is where `messenger serve` listens, such as 192.0.2.1:6800. Each rail that is down or
+    is not on RDMA comes with its reason.
+    """
+    report = run(_ping, address, count, interval, flags, as_json)
+    if as_json:
+        print_json(report)
+        return
+    if report["latency"]["round_trips"]:
+        print_line(show_latency(report["latency"]))
+    print_line()
+    print_rails(report["rails"])
+
+
+async def _ping(
+    address: str, count: int, interval: float, flags: options.Flags, quiet: bool
+) -> dict[str, Any]:
+    async with flags.open("ping") as messenger, await connect(messenger, address) as connection:
+        encrypted, times = connection.statistics().encrypted, list[float]()
+        if not quiet:
+            privacy = "encrypted" if encrypted else "not encrypted"
+            print_line(f"{connection.peer.name} at {address}, {privacy}", "bold")
+        channel = await connection.open_channel(ECHO)
+        async with until_signal():
+            for number in range(count):
+                await trio.sleep(interval if number else 0)
+                times.append(await checked_round_trip(channel, bytes(64)))
+                if not quiet:
+                    print_line(f"Reply {number + 1}: {show_time(times[-1])}")
+        return {
+            "peer": connection.peer.name,
+            "address": address,
+            "encrypted": encrypted,
+            "latency": summarise(times),
+            "rails": rows_of(connection),
+        }
+
+
+def no_echo() -> Explained:
+    detail = "the peer took the connection, but does not answer as `messenger serve` does"
+    remedy = "Run `messenger serve` there. To test any other messenger, use `messenger doctor`."
+    return Explained(Reason("no_echo", detail, remedy))
+
+
+async def checked_round_trip(channel: Channel, message: bytes) -> float:
+    with trio.move_on_after(PATIENCE):
+        began = time.perf_counter()
+        await channel.send(message)
+        try:
+            if await channel.receive() == message:
+                return time.perf_counter() - began
+        except trio.EndOfChannel:
+            pass
+    raise no_echo()
+
+
+def summarise(times: list[float]) -> dict[str, Any]:
+    ordered = sorted(times)
+    return {"round_trips": len(times)} | {
+        f"{name}_us": round(ordered[round(rank * (len(times) - 1))] * 1e6, 1) if times else None
+        for name, rank in (("min", 0), ("median", 0.5), ("p99", 0.99), ("max", 1))
+    }
+
+
+def show_latency(latency: dict[str, Any]) -> str:
+    names = "min", "median", "p99" if latency["round_trips"] >= 100 else "max"
+    times = (f"{name} {show_time(latency[f'{name}_us'] / 1e6)}" for name in names)
+    return f"Round trip: {', '.join(times)}"

@@ -1,0 +1,94 @@
+"""Rails, as the commands wait for them and show them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import trio
+from rich.text import Text
+
+from .._connection import Connection
+from .._log import log
+from .._messenger import Messenger
+from .._statistics import RailStatistics
+from ..protocols.errors import Reason, printable
+from .output import print_findings, print_line, print_table, show_rate, show_time
+
+Row = Mapping[str, Any]
+"""A `RailStatistics` as JSON has it."""
+
+HEADERS = ["Rail", "State", "Card", "VLAN", "Path"]
+_LONGEST_SETTLING = 20.0
+_COLOURS = {"active": "green", "probing": "yellow", "down": "red"}
+
+
+async def connect(messenger: Messenger, address: str) -> Connection:
+    """Connect, for a command that goes on to report the rails."""
+    log.setLevel(logging.ERROR)  # the report says all that the warnings would
+    connection = await messenger.connect(address)
+    await settle(connection)
+    return connection
+
+
+async def settle(connection: Connection) -> None:
+    """Wait until probing has shown which rails will be used."""
+    events = connection.rail_events()
+    with trio.move_on_after(_LONGEST_SETTLING):
+        while any(map(_is_undecided, connection.statistics().rails)):
+            if await anext(events, None) is None:
+                return
+
+
+def _is_undecided(rail: RailStatistics) -> bool:
+    # A path that loses only full-size packets is tried again at once, with smaller ones.
+    return rail.state == "probing" or (rail.state == "down" and rail.step == "mtu")
+
+
+def rows_of(connection: Connection) -> list[dict[str, Any]]:
+    return [asdict(rail) for rail in connection.statistics().rails]
+
+
+def identity(rail: Row) -> tuple[object, ...]:
+    """What tells a rail from the others of its connection."""
+    keys = "transport", "device", "port", "roce", "netdev", "local", "remote"
+    return tuple(rail[key] for key in keys)
+
+
+def describe(rail: Row) -> list[object]:
+    """The cells under `HEADERS`. Some take two lines, so that a row fits 80 columns."""
+    kind = f"RoCEv{rail['roce']}" if rail["roce"] else rail["transport"].upper()
+    device = rail["device"] and f"{rail['device']}:{rail['port']}"
+    if device and rail["gid_index"] is not None:
+        device += f"#{rail['gid_index']}"
+    return [
+        kind,
+        Text(printable(rail["state"]), _COLOURS.get(rail["state"], "")),
+        _lines(device, rail["netdev"]),
+        rail["vlan"],
+        _lines(rail["local"], f"to {rail['remote']}"),
+    ]
+
+
+def _lines(*lines: str | None) -> Text | None:
+    return Text("\n".join(printable(line) for line in lines if line)) or None
+
+
+def print_rails(rails: Sequence[Row], *, rate: str = "rate", scale: float = 1) -> None:
+    """A table, and under it the reasons. `rate` is the key to show, in units of `scale` B/s."""
+    print_table(
+        [*HEADERS, "RTT", "Rate"],
+        (
+            [*describe(rail), show_time(rail["rtt"]), show_rate(rail[rate] and rail[rate] * scale)]
+            for rail in rails
+        ),
+    )
+    if found := reasons(rails):
+        print_line()
+        print_findings(found)
+
+
+def reasons(rails: Iterable[Row]) -> list[Reason]:
+    return list(dict.fromkeys(Reason(**rail["reason"]) for rail in rails if rail["reason"]))

@@ -1,0 +1,122 @@
+"""`serve`: the far end for ping, bench and doctor.
+
+It echoes every channel but `SINK`. There the first message is the size of a buffer to receive
+into, or 0 for none. The rest are discarded, and at their end it replies with how many came.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+from contextlib import suppress
+
+import click
+import trio
+
+from .._channel import Channel
+from .._connection import Connection
+from .._log import log
+from .._messenger import Messenger, open_here
+from .._settings import Settings
+from .._values import GIB
+from ..protocols.errors import MessengerError
+from . import options
+from .running import log_as_daemon, run, until_signal
+
+ECHO, SINK = "echo", "bench.sink"
+_FAREWELL = 3.0  # how long peers get to take a clean close
+
+
+@click.command()
+@click.option("--listen", metavar="ADDRESS", help="Such as 0.0.0.0:6800. Port 0 is any free port.")
+@click.option("--name", help="The name that peers see.  [default: the host's]")
+@options.connecting
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    metavar="LEVEL",
+    help="debug, info, warning or error.  [default: info]",
+)
+@click.option("--until-eof", is_flag=True, hidden=True)
+@options.as_json
+def serve(
+    listen: str | None,
+    name: str | None,
+    flags: options.Flags,
+    log_level: str,
+    until_eof: bool,
+    as_json: bool,
+) -> None:
+    """Be the far end for ping, bench and doctor.
+
+    It prints its address, and then runs until Ctrl-C or SIGTERM. Its log goes to stderr.
+
+    \b
+      messenger serve --listen 0.0.0.0:6800 --secret-file cluster.key
+    """
+    log_as_daemon(log_level)
+    name = socket.gethostname() if name is None else name
+    settings = flags.settings(name, **({} if listen is None else {"listen": listen}))
+    if settings.listen is None:
+        raise click.UsageError("Give --listen ADDRESS, such as --listen 127.0.0.1:6800.")
+    run(_serve, name, settings, until_eof, as_json)
+
+
+async def _serve(name: str, settings: Settings, until_eof: bool, as_json: bool) -> None:
+    with trio.CancelScope() as farewell:
+        async with open_here(name, settings) as messenger, trio.open_nursery() as nursery:
+            nursery.start_soon(answer, messenger)
+            async with until_signal():
+                address = messenger.address
+                facts = {"name": name, "address": address}
+                with suppress(BrokenPipeError):
+                    click.echo(json.dumps(facts) if as_json else f"Listening on {address}")
+                if until_eof:  # `bench` holds our stdin, so that we cannot outlive it
+                    await trio.lowlevel.wait_readable(0)
+                else:
+                    await trio.sleep_forever()
+            farewell.relative_deadline = _FAREWELL
+            nursery.cancel_scope.cancel()
+
+
+async def answer(messenger: Messenger) -> None:
+    async with trio.open_nursery() as nursery:
+        async for connection in messenger:
+            nursery.start_soon(_attend, messenger, connection)
+
+
+async def _attend(messenger: Messenger, connection: Connection) -> None:
+    async with trio.open_nursery() as nursery:
+        with suppress(MessengerError):  # the library has logged why it ended
+            async for channel in connection:
+                nursery.start_soon(_handle, messenger, channel)
+
+
+async def _handle(messenger: Messenger, channel: Channel) -> None:
+    try:
+        async with channel:
+            if channel.name == SINK:
+                await _sink(messenger, channel)
+            else:
+                async for message in channel:
+                    await channel.send(message)
+    except (MessengerError, trio.EndOfChannel, MemoryError, OSError) as error:
+        log.debug("%s: gave up on %r: %r", messenger.name, channel, error)
+
+
+async def _sink(messenger: Messenger, channel: Channel) -> None:
+    size, count = await channel.receive(), 0
+    if type(size) is not int or not 0 <= size <= GIB:
+        return
+    buffer = messenger.allocate(size) if size else None
+    try:
+        while True:
+            await (channel.receive() if buffer is None else channel.receive_into(buffer))
+            count += 1
+    except trio.EndOfChannel:
+        await channel.send(count)
+    finally:
+        if buffer is not None:
+            with suppress(BufferError):  # a traceback may still hold a view
+                buffer.close()
