@@ -64,6 +64,7 @@ class Board:
         if entry.rail:
             entry.bytes_sent += entry.rail.bytes_sent
             entry.bytes_received += entry.rail.bytes_received
+            self._node.retired.add(entry.path.local, entry.rail)
         entry.rail, entry.reason, entry.step = None, reason, step
 
     def why_not_rdma(self) -> Reason:

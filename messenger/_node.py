@@ -13,6 +13,7 @@ from ._log import Repeats
 from ._pace import Pace
 from ._settings import Settings
 from ._survey import Survey
+from ._tally import Tally
 from ._timer import Timer
 from .protocols.errors import Reason
 from .protocols.handshake import FEATURES, Handshake, Hello, key_of
@@ -42,6 +43,7 @@ class Node:
         self.keys = [key_of(secret) for secret in settings.secret]
         self.connections: dict[bytes, Paths] = {}
         self.rail_count = 0
+        self.retired = Tally()
         self.drained: set[str] = set()
         self.scratch = memoryview(bytearray(256 << 10))
         self.now = trio.lowlevel.current_clock().current_time
