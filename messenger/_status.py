@@ -157,7 +157,8 @@ async def ask(
     """The reply of every messenger with this name, or of all. A silent one has only an `error`."""
     path = locate(status_dir)
     try:
-        directory = Directory(path, visitor=True)
+        # Anyone could have made the default directory, so root visits only one that it names.
+        directory = Directory(path, visitor=status_dir is not None)
     except FileNotFoundError:
         return []
     except OSError as error:

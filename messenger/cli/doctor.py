@@ -14,7 +14,7 @@ from ..fabric.doctor import examine, memlock_limit
 from ..protocols.errors import Reason
 from . import options
 from .output import print_findings, print_json, print_line, print_table
-from .rails import HEADERS, Row, connect, describe, identity, reasons, rows_of
+from .rails import HEADERS, Row, connect, describe, identity, rdma_first, reasons, rows_of
 from .running import run
 
 _BLAMELESS = {"rdma_off", "loopback", "outranked", "replaced", "returned", "drained", "aborted"}
@@ -95,7 +95,7 @@ def _print_visit(visit: Visit, address: str | None) -> None:
             [*HEADERS, "Failed at", "Cause"],
             (
                 [*describe(rail), rail["step"], rail["reason"] and rail["reason"]["code"]]
-                for rail in visit.rails
+                for rail in rdma_first(visit.rails)
             ),
         )
     print_line()

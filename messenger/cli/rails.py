@@ -57,6 +57,10 @@ def identity(rail: Row) -> tuple[object, ...]:
     return tuple(rail[key] for key in keys)
 
 
+def rdma_first(rails: Iterable[Row]) -> list[Row]:
+    return sorted(rails, key=lambda rail: rail["transport"] != "rdma")
+
+
 def describe(rail: Row) -> list[object]:
     """The cells under `HEADERS`. Some take two lines, so that a row fits 80 columns."""
     kind = f"RoCEv{rail['roce']}" if rail["roce"] else rail["transport"].upper()
@@ -82,7 +86,7 @@ def print_rails(rails: Sequence[Row], *, rate: str = "rate", scale: float = 1) -
         [*HEADERS, "RTT", "Rate"],
         (
             [*describe(rail), show_time(rail["rtt"]), show_rate(rail[rate] and rail[rate] * scale)]
-            for rail in rails
+            for rail in rdma_first(rails)
         ),
     )
     if found := reasons(rails):
