@@ -121,6 +121,15 @@ class Channel(trio.abc.Channel[Any]):
             await pace.rest()
         return None
 
+    def _push(self, data: bytes) -> bool:
+        """Send at most `_inline` raw bytes, unless that would mean waiting. For our own layers."""
+        if self._senders.tasks or not self._outbound.push(data, RAW):
+            self._check_sendable()
+            return False
+        if not self._engine.flush_is_due:
+            self._engine.kick()
+        return True
+
     async def send_from(self, buffer: Buffer, size: int | None = None) -> trio.Event:
         """Send the first `size` bytes of a buffer from `Messenger.allocate`, with no copy.
 

@@ -1,0 +1,143 @@
+"""Runs one connection's handlers, and turns whatever they do into an answer."""
+
+from __future__ import annotations
+
+import contextvars
+import inspect
+import logging
+import math
+import traceback
+from collections.abc import Callable
+from contextlib import aclosing, nullcontext
+from typing import Any, TypeAlias
+
+import trio
+
+from .._connection import Connection
+from .._log import Repeats, log
+from ..protocols import rpc
+from ..protocols.errors import printable
+from ._service import CURRENT, Call, Method, Service
+from ._wire import Encoded, Wire, detach
+from ._workers import Workers
+
+Answer: TypeAlias = tuple[int, Encoded]
+END: Answer = rpc.END, b""
+STOPPED: Answer = rpc.STOPPED, b""
+
+
+class Job:
+    """A call or notification, from its arrival until `finish` is given its answer."""
+
+    __slots__ = ("call", "finish", "kind", "method", "number", "scope", "wire")
+
+    def __init__(
+        self,
+        kind: int,
+        number: int,
+        call: Call,
+        method: Method,
+        wire: Wire,
+        finish: Callable[[int, Answer], None],
+    ) -> None:
+        self.kind, self.number, self.call, self.method = kind, number, call, method
+        self.wire, self.finish = wire, finish
+        self.scope: trio.CancelScope | None = None
+
+
+class Runner:
+    def __init__(
+        self, connection: Connection, service: Service, nursery: trio.Nursery, limit: int
+    ) -> None:
+        self._connection, self._service, self._around = connection, service, service._around
+        self.workers = Workers(nursery, limit, self._run)
+        self.repeats = Repeats()
+
+    def prepare(self, kind: int, deadline: float, body: object) -> tuple[Call, Method]:
+        name, args, kwargs = rpc.parse_invocation(body)
+        method = self._service._find(name)
+        if method.kind == "stream" and kind != rpc.STREAM:
+            raise TypeError(f"{name} is a stream. Open it with client.stream.")
+        return Call(self._connection, deadline, name, args, kwargs), method
+
+    def runs_inline(self, method: Method) -> bool:
+        return method.kind == "plain" and self._around is None
+
+    def run_inline(self, kind: int, call: Call, method: Method, wire: Wire) -> Answer:
+        return _answer(kind, contextvars.copy_context().run(_apply, call, method), wire)
+
+    def cancel(self, job: Job) -> None:
+        if job.scope:
+            job.scope.cancel()
+        elif job in self.workers.queue:
+            del self.workers.queue[job]
+            job.finish(job.number, STOPPED)
+
+    async def _run(self, job: Job) -> None:
+        call, answer = job.call, STOPPED
+        if call.deadline == math.inf or call.deadline > trio.current_time():
+            try:
+                with trio.CancelScope(deadline=call.deadline) as job.scope:
+                    if self._around is None and job.method.kind == "async":
+                        result = await _apply(call, job.method)
+                    else:
+                        result = await self._invoke(call, job.method, job.wire)
+                    answer = _answer(job.kind, result, job.wire)
+            except* Exception as error:
+                answer = self.failed(job.kind, error, job.wire)
+        job.finish(job.number, answer)
+
+    async def run_stream(self, call: Call, method: Method, wire: Wire) -> Answer:
+        call.incoming, answer = wire.channel, END
+        try:
+            result = await self._invoke(call, method, wire)
+            if method.kind != "stream":
+                answer = _answer(rpc.STREAM, result, wire)
+        except* Exception as error:
+            answer = self.failed(rpc.STREAM, error, wire)
+        return answer
+
+    async def _invoke(self, call: Call, method: Method, wire: Wire) -> Any:
+        CURRENT.set(call)
+        async with self._around(call) if self._around else nullcontext():
+            result = method.function(*call.args, **call.kwargs)
+            if method.kind != "stream":
+                return await result if inspect.isawaitable(result) else result
+            async with aclosing(result) as items:
+                async for item in items:
+                    await wire.channel.send((item,))
+        return None
+
+    def failed(self, kind: int, error: BaseException, wire: Wire) -> Answer:
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        name = type(error).__name__
+        try:
+            message = str(error)
+        except Exception:
+            message = "(it cannot be printed)"
+        # Nobody else hears that a notification failed.
+        level = self.repeats.level(name) if kind == rpc.NOTIFY else logging.INFO
+        if log.isEnabledFor(level):
+            # Not exc_info, which would print whatever of the peer's text is in the message.
+            log.log(
+                level,
+                "a %s from %s failed: %s\n%s",
+                "notification" if kind == rpc.NOTIFY else "call",
+                printable(self._connection.peer.name),
+                printable(f"{name}: {message}"),
+                "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+            )
+        return END if kind == rpc.NOTIFY else (rpc.ERROR, rpc.error_body(name, message, wire.room))
+
+
+def _apply(call: Call, method: Method) -> Any:
+    CURRENT.set(call)
+    return method.function(*call.args, **call.kwargs)
+
+
+def _answer(kind: int, result: object, wire: Wire) -> Answer:
+    if kind == rpc.NOTIFY:
+        return END
+    data = wire.encode((result,))
+    return rpc.RESULT, data if isinstance(data, bytes) else detach(data)

@@ -1,0 +1,250 @@
+"""The serving end.
+
+Only clients open channels. A shared channel is always read, whatever its handlers are doing, so a
+cancellation is never stuck; the client's `MOST_UNANSWERED` is what bounds memory. Every request on
+it gets exactly one answer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import trio
+
+from .._connection import Connection
+from .._errors import ConfigError, DecodeError
+from .._log import log
+from .._messenger import Messenger
+from ..protocols import rpc
+from ..protocols.errors import ProtocolError, Reason, printable
+from ..protocols.rpc import ANSWER, CALL, CANCEL, FETCH, MOST_UNANSWERED, NOTIFY, STREAM
+from ._errors import reason_of
+from ._runner import END, STOPPED, Answer, Job, Runner
+from ._service import Service
+from ._wire import FAILURES, Encoded, Outbox, Wire, close_soon
+
+_NOT_SERVING = Reason("rpc_stopped", "the peer has stopped serving calls")
+_OVERLOADED = Reason(
+    "rpc_overloaded",
+    "the peer has too many of this connection's calls waiting to take another client",
+    "Use fewer clients on one connection, or raise max_concurrency there.",
+)
+_MOST_OPEN = 2 * MOST_UNANSWERED  # a cancellation may trail the call that took its place
+_tickets = itertools.count()
+
+
+async def serve(
+    source: Messenger | Connection,
+    service: Service,
+    *,
+    max_concurrency: int = 1024,
+    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Answer calls until cancelled, or until `source` has closed.
+
+    Given a messenger, this accepts its connections, and closes them when it stops. Each connection
+    runs at most `max_concurrency` calls at once, and as many streams. The rest wait in order.
+    """
+    if not isinstance(source, Messenger | Connection) or not isinstance(service, Service):
+        raise ConfigError("serve takes a messenger or a connection, and then a Service")
+    if not isinstance(max_concurrency, int) or max_concurrency < 1:
+        raise ConfigError(f"max_concurrency is a whole number above 0, not {max_concurrency!r}")
+    if isinstance(source, Messenger) and source.address is None:
+        raise ConfigError(
+            f"{source.name!r} only dials. Open it with listen=, or serve one of its connections."
+        )
+
+    async def serve_one(connection: Connection) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                await _Server(connection, service, nursery, max_concurrency).run()
+        finally:
+            if connection is not source:
+                close_soon(connection)
+
+    task_status.started()
+    if isinstance(source, Connection):
+        return await serve_one(source)
+    async with trio.open_nursery() as nursery:
+        async for connection in source:
+            nursery.start_soon(serve_one, connection)
+    return None
+
+
+class _Server:
+    """Serves one connection."""
+
+    def __init__(
+        self, connection: Connection, service: Service, nursery: trio.Nursery, limit: int
+    ) -> None:
+        self._connection, self._nursery = connection, nursery
+        self._runner = Runner(connection, service, nursery, limit)
+        self._held: dict[int, Encoded] = {}
+        self._streams, self._large_calls = trio.Semaphore(limit), trio.Semaphore(limit)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._nursery.start_soon(self._serve, await Wire.accept(self._connection))
+        except FAILURES:
+            self._runner.workers.retire()
+
+    async def _serve(self, wire: Wire) -> None:
+        failure: Reason | None = _NOT_SERVING
+        try:
+            if wire.channel.name == rpc.SINGLE:
+                await self._serve_single(wire)
+                failure = None
+            elif wire.channel.name != rpc.SHARED:
+                raise ProtocolError(f"the peer opened {wire.channel.name!r}, which is unknown here")
+            elif len(self._runner.workers.queue) > 4 * MOST_UNANSWERED:
+                # Notifications outlive their clients, so counting channels would not bound them.
+                failure = _OVERLOADED
+                self._complain(failure)
+            else:
+                await _Shared(wire, self._runner, self._held, self._nursery).run()
+        except (ProtocolError, DecodeError) as error:
+            failure = reason_of(error)
+            self._complain(failure)
+        except FAILURES:
+            failure = None
+        finally:
+            wire.close(failure)
+
+    def _complain(self, reason: Reason) -> None:
+        peer, level = self._connection.peer.name, self._runner.repeats.level(reason.code)
+        log.log(level, "dropped an RPC channel from %s: %s", printable(peer), reason)
+
+    async def _serve_single(self, wire: Wire) -> None:
+        kind, number, seconds, _ = rpc.parse_request(await wire.channel.receive())
+        if kind not in (CALL, NOTIFY, STREAM, FETCH):
+            raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
+        if kind == FETCH:
+            if number not in self._held:  # its caller has given up
+                return None
+            return await _conclude(wire, (rpc.RESULT, self._held.pop(number)))
+
+        async def cancel_if_deserted(scope: trio.CancelScope) -> None:
+            await wire.wait_deserted()
+            scope.cancel()
+
+        answer, deadline = STOPPED, trio.current_time() + seconds
+        async with trio.open_nursery() as nursery:
+            nursery.cancel_scope.deadline = deadline
+            nursery.start_soon(cancel_if_deserted, nursery.cancel_scope)
+            answer = await self._run_single(wire, kind, deadline)
+            nursery.cancel_scope.cancel()
+        return await _conclude(wire, answer)
+
+    async def _run_single(self, wire: Wire, kind: int, deadline: float) -> Answer:
+        runner, answer, done = self._runner, STOPPED, trio.Event()
+        places = self._streams if kind == STREAM else self._large_calls
+
+        def finish(_: int, outcome: Answer) -> None:
+            nonlocal answer
+            answer = outcome
+            places.release()
+            done.set()
+
+        job = None
+        await places.acquire()  # first, because receiving is what lets a huge argument cross
+        try:
+            call, method = runner.prepare(kind, deadline, await wire.channel.receive())
+            if kind == STREAM:
+                return await runner.run_stream(call, method, wire)
+            job = Job(kind, 0, call, method, wire, finish)
+        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.EndOfChannel):
+            return STOPPED
+        except Exception as error:
+            return runner.failed(kind, error, wire)
+        finally:
+            if job is None:
+                places.release()
+        runner.workers.submit(job)
+        if kind == NOTIFY:
+            return END
+        try:
+            await done.wait()
+        finally:
+            runner.cancel(job)
+        return answer
+
+
+async def _conclude(wire: Wire, answer: Answer) -> None:
+    kind, body = answer
+    if kind == rpc.RESULT:
+        await wire.send_encoded(body)
+        kind, body = END
+    assert isinstance(body, bytes)
+    await wire.channel.send(ANSWER.pack(kind, 0) + body)
+
+
+class _Shared:
+    """Serves one client's shared channel."""
+
+    def __init__(
+        self, wire: Wire, runner: Runner, held: dict[int, Encoded], nursery: trio.Nursery
+    ) -> None:
+        self._wire, self._runner, self._held = wire, runner, held
+        self._outbox = Outbox(wire, nursery)
+        self._open: dict[int, Job | int] = {}  # running, or the ticket of its result
+        self._cancelled: set[int] = set()
+        self._ended = False
+
+    async def run(self) -> None:
+        receive, unanswered, backlog = self._wire.channel.receive, self._open, self._outbox.backlog
+        try:
+            while True:
+                kind, number, seconds, body = rpc.parse_request(await receive())
+                if kind == CANCEL:
+                    self._cancel(number)
+                elif kind != CALL and kind != NOTIFY:
+                    raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
+                elif number in unanswered or len(unanswered) + len(backlog) > _MOST_OPEN:
+                    raise ProtocolError("the peer repeated a call's number, or made too many")
+                else:
+                    self._begin(kind, number, seconds, body)
+        finally:
+            self._ended = True
+            for number in list(unanswered):
+                self._cancel(number)
+
+    def _begin(self, kind: int, number: int, seconds: float, body: bytes) -> None:
+        runner, wire = self._runner, self._wire
+        deadline = seconds if seconds == math.inf else trio.current_time() + seconds
+        try:
+            call, method = runner.prepare(kind, deadline, wire.decode((body,)))
+            if not runner.runs_inline(method):
+                job = self._open[number] = Job(kind, number, call, method, wire, self._finish)
+                return runner.workers.submit(job)
+            answer = runner.run_inline(kind, call, method, wire) if seconds else STOPPED
+        except Exception as error:
+            answer = runner.failed(kind, error, wire)
+        return self._answer(number, answer)
+
+    def _cancel(self, number: int) -> None:
+        entry = self._open.get(number)
+        if isinstance(entry, int):
+            del self._open[number]
+            self._held.pop(entry, None)
+        elif entry and entry.kind == CALL:
+            self._cancelled.add(number)
+            self._runner.cancel(entry)
+
+    def _finish(self, number: int, answer: Answer) -> None:
+        del self._open[number]
+        if self._ended:
+            return
+        if number in self._cancelled:  # hold no result for it: nobody would come
+            self._cancelled.remove(number)
+            answer = STOPPED
+        self._answer(number, answer)
+
+    def _answer(self, number: int, answer: Answer) -> None:
+        kind, body = answer
+        if not isinstance(body, bytes):
+            ticket = self._open[number] = next(_tickets)
+            self._held[ticket] = body
+            kind, body = rpc.HELD, rpc.TICKET.pack(ticket)
+        self._outbox.put_if_open(ANSWER.pack(kind, number) + body)

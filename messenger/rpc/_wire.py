@@ -1,0 +1,125 @@
+"""All that RPC needs of channels beyond their public methods."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TypeAlias
+
+import trio
+
+from .._channel import Channel
+from .._connection import Connection
+from .._errors import ChannelBroken
+from ..protocols.errors import MessengerError, Reason
+from ..protocols.frames import BLOCK, PACKED
+from ..protocols.rpc import REQUEST
+
+Encoded: TypeAlias = bytes | list[memoryview]
+FAILURES = (MessengerError, trio.EndOfChannel)
+"""All that a peer, or the end of a connection, can make a channel or an envelope raise."""
+_BATCH = 24
+"""Envelopes in one write. With no limit, the two ends would take turns to stand idle."""
+
+
+class Wire:
+    """A channel whose messages can be encoded first, and routed by their size."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.room = channel._inline - REQUEST.size
+        """The largest body that holds up nothing behind it."""
+        self.push = channel._push
+        self.decode = channel._codec.decode
+        self._encode = channel._codec.encode
+
+    @classmethod
+    def open(cls, connection: Connection, name: str, priority: int = 0) -> Wire:
+        return cls(connection._open(name, priority))
+
+    @classmethod
+    async def accept(cls, connection: Connection) -> Wire:
+        return cls(await connection._accept("rpc"))
+
+    def encode(self, body: tuple[object, ...]) -> Encoded:
+        """To `bytes` if it fits in an envelope, or else to parts."""
+        data = self._encode(body)[0]
+        if isinstance(data, bytes):
+            if len(data) <= self.room:
+                return data
+            data = [memoryview(data)]
+        self.channel._codec.check_size(sum(map(len, data)))
+        return data
+
+    async def send_encoded(self, data: Encoded) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        parts = [memoryview(data)] if isinstance(data, bytes) else data
+        await self.channel._send_in_turn(parts, PACKED)
+
+    async def wait_deserted(self) -> None:
+        """Wait until nobody will read what we send. This needs no reading of ours."""
+        channel = self.channel
+        await channel._until(lambda: channel._outbound.stopped or channel._closed)
+
+    def close(self, failure: Reason | None = None) -> None:
+        if not self.channel._closed:
+            self.channel._close(failure)
+
+
+def detach(parts: list[memoryview]) -> list[memoryview]:
+    """Copy the parts that their owner might change, unless that would hold up other tasks."""
+    if sum(len(part) for part in parts if type(part.obj) is not bytes) > BLOCK:
+        return parts
+    return [part if type(part.obj) is bytes else memoryview(part.tobytes()) for part in parts]
+
+
+def close_soon(connection: Connection) -> None:
+    """Close it cleanly, on the messenger's own time."""
+
+    async def close() -> None:
+        try:
+            await connection.aclose()
+        except ChannelBroken:
+            pass  # it was aborted instead, and the peer knows
+
+    if not connection._engine.reason:
+        connection._engine.spawn(close)
+
+
+class Outbox:
+    """Sends envelopes in order without ever waiting. Its users bound how many there can be."""
+
+    def __init__(self, wire: Wire, nursery: trio.Nursery) -> None:
+        self._wire, self._nursery = wire, nursery
+        self.backlog: deque[bytes] = deque()
+        self._draining = False
+        self._engine = wire.channel._engine
+        self._gathered = 0
+
+    def put(self, envelope: bytes) -> None:
+        if self._draining:
+            self.backlog.append(envelope)
+        elif not self._wire.push(envelope):
+            self.backlog.append(envelope)
+            self._draining = True
+            self._nursery.start_soon(self._drain)
+        elif not self._engine.flush_is_due:
+            self._gathered = 0
+        elif (gathered := self._gathered + 1) < _BATCH:
+            self._gathered = gathered
+        else:
+            self._gathered = 0
+            self._engine.flush()
+
+    def put_if_open(self, envelope: bytes) -> None:
+        try:
+            self.put(envelope)
+        except MessengerError:
+            pass  # the channel's reader meets it too
+
+    async def _drain(self) -> None:
+        try:
+            while self.backlog:
+                await self._wire.channel.send(self.backlog.popleft())
+        except MessengerError:
+            pass  # as above
+        self._draining = False

@@ -1,0 +1,78 @@
+"""The envelopes of remote calls. docs/rpc.md has the whole exchange.
+
+An envelope is a raw message: a fixed header, and then a body. The header is not msgpack, so that a
+body that cannot be decoded still has a number under which to be answered.
+"""
+
+from __future__ import annotations
+
+import struct
+from typing import Any, Final
+
+from .errors import ProtocolError
+
+SHARED: Final = "messenger.rpc.calls"
+"""The channel that all the small calls of one client share."""
+SINGLE: Final = "messenger.rpc.call"
+"""A channel for one stream, one large request or one large result."""
+LIST_METHODS: Final = "messenger.methods"
+
+MOST_UNANSWERED: Final = 2048
+"""On a shared channel. So the server can always read on, and no cancellation waits behind calls."""
+
+REQUEST = struct.Struct("<BQd")  # kind, number, seconds left
+CALL: Final = 1
+NOTIFY: Final = 2
+STREAM: Final = 3
+CANCEL: Final = 4
+FETCH: Final = 5  # the number is a ticket
+
+ANSWER = struct.Struct("<BQ")  # kind, number
+RESULT: Final = 1  # msgpack: [value]
+ERROR: Final = 2  # UTF-8: the type, a NUL and the message
+END: Final = 3
+STOPPED: Final = 4  # it was cancelled, or its deadline passed
+HELD: Final = 5  # a ticket with which to fetch a large result
+TICKET = struct.Struct("<Q")
+
+_LONGEST_ERROR = 16 << 10
+
+
+def parse_request(message: object) -> tuple[int, int, float, bytes]:
+    if type(message) is not bytes or len(message) < REQUEST.size:
+        raise ProtocolError("the peer sent a malformed request")
+    kind, number, seconds = REQUEST.unpack_from(message)
+    return kind, number, seconds if seconds > 0 else 0.0, message[REQUEST.size :]  # NaN too
+
+
+def parse_answer(message: object) -> tuple[int, int, bytes]:
+    if type(message) is not bytes or len(message) < ANSWER.size:
+        raise ProtocolError("the peer sent a malformed answer")
+    kind, number = ANSWER.unpack_from(message)
+    if not RESULT <= kind <= HELD or (kind == HELD and len(message) != ANSWER.size + TICKET.size):
+        raise ProtocolError(f"the peer sent a malformed answer of kind {kind}")
+    return kind, number, message[ANSWER.size :]
+
+
+def parse_invocation(body: object) -> tuple[str, list[Any], dict[str, Any]]:
+    if type(body) is list and len(body) >= 3:
+        method, args, kwargs = body[0], body[1], body[2]
+        if type(method) is str and type(args) is list and type(kwargs) is dict:
+            return method, args, kwargs
+    raise ProtocolError("a call is a list of a method's name, its arguments and its keywords")
+
+
+def parse_value(body: object) -> Any:
+    if type(body) is not list or not body:
+        raise ProtocolError("the peer sent a malformed result")
+    return body[0]
+
+
+def error_body(kind: str, message: str, room: int) -> bytes:
+    text = f"{kind}\0{message[:_LONGEST_ERROR]}".encode(errors="backslashreplace")
+    return text[: min(room, _LONGEST_ERROR)]
+
+
+def parse_error(body: bytes) -> tuple[str, str]:
+    kind, _, message = body.decode(errors="replace").partition("\0")
+    return kind, message
