@@ -90,8 +90,10 @@ int msgr_link_fd(struct msgr_link *link);
 int msgr_link_set_peer(struct msgr_link *link, uint32_t slots, uint32_t slot_size);
 /* RoCE and InfiniBand. Blocks. */
 int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path);
-/* Frees its regions too. After a failure the card may still touch their memory. */
-int msgr_link_free(struct msgr_link *link);
+/* Says goodbye, and has the card drop whatever is outstanding. */
+void msgr_link_stop(struct msgr_link *link);
+/* Its regions go first. Blocks: Soft-RoCE waits for packets that are queued, siw for TCP. */
+void msgr_link_free(struct msgr_link *link);
 
 /* iWARP. All but msgr_cm_fd block, though msgr_cm_advance no longer does once it has returned 1. */
 int msgr_cm_bind(struct msgr_link *link, const char *address, uint32_t scope, uint8_t tos);

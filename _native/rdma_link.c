@@ -229,39 +229,28 @@ static int unless_gone(int error)
 	return error == EIO ? 0 : -error;
 }
 
-static void stop_qp(struct msgr_link *link)
+void msgr_link_stop(struct msgr_link *link)
 {
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
 
+	msgr_link_say_goodbye(link);
+	msgr_link_fail(link, -ECONNRESET);
 	msgr_ibv.modify_qp(link->qp, &attr, IBV_QP_STATE);
 }
 
-int msgr_link_free(struct msgr_link *link)
+void msgr_link_free(struct msgr_link *link)
 {
-	int error = 0;
-
 	if (link->generation != msgr_generation)
-		return 0;
+		return;
 	if (link->qp) {
-		msgr_link_say_goodbye(link);
-		stop_qp(link);
+		msgr_link_stop(link);
 		/* The connection holds a reference to the queue pair, for which siw would wait. */
 		if (link->cm)
 			msgr_cm_free(link->cm);
-		error = unless_gone(msgr_ibv.destroy_qp(link->qp));
-		link->qp = NULL;
+		msgr_ibv.destroy_qp(link->qp);
 	}
-	while (link->regions) {
-		int failed = msgr_region_free(link, link->regions);
-
-		error = error ?: failed;
-	}
-	if (link->pool_mr) {
-		int failed = unless_gone(msgr_ibv.dereg_mr(link->pool_mr));
-
-		error = error ?: failed;
-	}
-	if (link->pool && !error)
+	/* Memory that the card will not let go of is never reused. */
+	if (link->pool && !(link->pool_mr && unless_gone(msgr_ibv.dereg_mr(link->pool_mr))))
 		munmap(link->pool, link->pool_size);
 	if (link->cq)
 		msgr_ibv.destroy_cq(link->cq);
@@ -272,7 +261,6 @@ int msgr_link_free(struct msgr_link *link)
 		msgr_ibv.dealloc_pd(link->pd);
 	msgr_device_put(link->device);
 	free(link);
-	return error;
 }
 
 /* Unless the kernel copies pinned pages, they are hidden from a child, neighbours and all. */
@@ -304,11 +292,7 @@ int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool 
 		free(region);
 		return error;
 	}
-	region->next = link->regions;
-	region->previous = &link->regions;
-	if (region->next)
-		region->next->previous = &region->next;
-	*result = link->regions = region;
+	*result = region;
 	return 0;
 }
 
@@ -324,13 +308,8 @@ int msgr_region_free(struct msgr_link *link, struct msgr_region *region)
 	if (link->generation != msgr_generation)
 		return 0;
 	error = unless_gone(msgr_ibv.dereg_mr(region->mr));
-	*region->previous = region->next;
-	if (region->next)
-		region->next->previous = region->previous;
 	free(region);
-	if (error && link->qp) {
-		msgr_link_fail(link, error);
-		stop_qp(link);
-	}
+	if (error)
+		msgr_link_stop(link);
 	return error;
 }

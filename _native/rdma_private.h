@@ -72,7 +72,6 @@ struct msgr_device {
 
 struct msgr_region {
 	struct ibv_mr *mr;
-	struct msgr_region *next, **previous;
 };
 
 enum {
@@ -102,7 +101,6 @@ struct msgr_link {
 	struct ibv_cq *cq;
 	struct ibv_qp *qp;
 	struct ibv_mr *pool_mr;
-	struct msgr_region *regions;
 	struct msgr_cm *cm;
 	uint8_t *pool; /* the ring, then the slots */
 	size_t pool_size;

@@ -91,6 +91,31 @@ async def suffer(rail):
     return reason
 
 
+async def withdraw_a_loan(rail):
+    """The listener closes a lent region while the dialler is writing to it."""
+    async with open_rdma() as rdma:
+        link = await connect(rdma, rail)
+        await greet(link, DIALLER)
+        buffer = bytearray(noise(6, MIB) if DIALLER else MIB)
+        region = link.register(memoryview(buffer), lend=not DIALLER)
+        loan = await swap((region.address, region.key))
+        if DIALLER:
+            try:
+                while True:
+                    if link.write(region, 0, MIB, *loan):
+                        await conformance.send_all(link, b"!")
+                    await link.wait_writable()
+            except LinkError:
+                pass
+        else:
+            await conformance.receive_exactly(link, 1)
+            region.close()
+            buffer[:] = bytes(MIB)
+            await failure(link)
+            assert buffer == bytes(MIB)
+        await swap()
+
+
 async def idle_through_removal():
     """Hold an iWARP link while the other device, which only librdmacm has open, is removed."""
     async with open_rdma() as rdma:

@@ -20,6 +20,8 @@ from . import guest, install, wire
 ROOT = Path(__file__).parents[2]
 CABLES = 3
 TIMEOUT = 90
+CABLE_BUFFER = 16 << 20
+SO_RCVBUFFORCE = 33
 
 BOOT = """export PATH={path}:/usr/sbin:/sbin HOME=/tmp LANG=C.UTF-8 PYTHONPATH={source}
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev
@@ -117,10 +119,9 @@ class Host:
             -virtfs local,path={folder},mount_tag=lab,security_model=none
             -chardev socket,id=agent,fd={theirs.fileno()}
             -device virtio-serial-pci -device virtserialport,chardev=agent"""
-        # The cables are socket pairs, so no packet can leave the two guests.
         for number, cable in enumerate(cables):
             mac = f"02:00:00:00:0{name}:0{number}"
-            command += f""" -netdev socket,id=n{number},fd={cable.fileno()}
+            command += f""" -netdev dgram,id=n{number},local.type=fd,local.str={cable.fileno()}
                 -device virtio-net-pci,netdev=n{number},mac={mac},romfile="""
         with theirs:
             self._qemu = subprocess.Popen(
@@ -173,8 +174,11 @@ class Host:
                 job.kill()
 
     def tell(self, number, kind, value):
-        with self._writing:
-            wire.write(self._port.fileno(), (number, kind, value))
+        try:
+            with self._writing:
+                wire.write(self._port.fileno(), (number, kind, value))
+        except BrokenPipeError:
+            raise JobError(f"host {self.name} has stopped:\n{self.console()[-3000:]}") from None
 
     def wait_until_up(self):
         self._jobs[0].receive(timeout=300)
@@ -226,6 +230,24 @@ class Lab:
             host.kill_jobs()
 
 
+def make_cable():
+    """Two UDP sockets on loopback that hear only each other.
+
+    Like a real cable it never pushes back. If it did, packets for a card that is down would stay
+    queued in the other guest, where Soft-RoCE waits 50 s for them and then crashes the kernel.
+    """
+    ends = [socket.socket(type=socket.SOCK_DGRAM) for _ in range(2)]
+    for end in ends:
+        end.bind(("127.0.0.1", 0))
+        try:
+            end.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, CABLE_BUFFER)
+        except PermissionError:
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, CABLE_BUFFER)
+    for end, other in zip(ends, reversed(ends), strict=True):
+        end.connect(other.getsockname())
+    return ends
+
+
 def snapshot(target):
     """The guests cache what they read, and would see a torn mixture of a tree that is edited."""
     for name in ("messenger", "tests", "examples", "benchmarks"):
@@ -254,7 +276,7 @@ def open_lab(preload=()):
         quoted = {name: shlex.quote(str(value)) for name, value in values.items()}
         (folder / "boot.sh").write_text(BOOT.format(preload=shlex.join(preload), **quoted))
         hosts = []
-        cables = [socket.socketpair() for _ in range(CABLES)]
+        cables = [make_cable() for _ in range(CABLES)]
         for name, ends in zip("ab", zip(*cables, strict=True), strict=True):
             hosts.append(Host(name, [stack.enter_context(end) for end in ends], folder))
             stack.callback(hosts[-1].power_off)

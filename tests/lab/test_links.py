@@ -86,6 +86,14 @@ def test_forking_harms_neither_parent_nor_child(lab, rail):
     pair.results()
 
 
+@pytest.mark.parametrize("rail", RAILS)
+def test_a_loan_can_be_withdrawn_in_mid_write(lab, rail):
+    lab.fabric("iwarp", reuse=True)
+    pair = Pair(lab, links.withdraw_a_loan, rail)
+    pair.relay(4)
+    pair.results()
+
+
 def test_an_ordinary_user_holds_eight_peers_on_two_rails(lab):
     lab.fabric("iwarp", reuse=True)
     pair = Pair(lab, links.as_ordinary_user, 8 * MIB, 8)
@@ -164,13 +172,20 @@ def test_silent_loss_runs_out_of_retries(lab):
     assert theirs in ("link_reset", "retry_exceeded")
 
 
+def test_a_port_goes_down_and_comes_up(lab):
+    lab.fabric("iwarp", reuse=True)
+    cure = "ip link set eth2 up; await_gid rxe2 203.0.113.$ME; ping -c1 -w10 203.0.113.$PEER"
+    ours, _ = suffer(lab, "rxe", "ip link set eth2 down", cure)
+    assert ours in ("port_down", "gid_gone", "rdma_error")  # whichever news comes first
+
+
 def test_an_address_goes_and_returns_in_another_row(lab):
     lab.fabric("iwarp")
     row = lab.a.sh("gid_index rxe2 203.0.113.1")
     cure = """ip addr add 198.18.9.1/24 dev eth2; await_gid rxe2 198.18.9.1
         ip addr add 203.0.113.1/24 dev eth2.200; await_gid rxe2 203.0.113.1"""
     ours, _ = suffer(lab, "rxe", "ip addr del 203.0.113.1/24 dev eth2.200", cure)
-    assert ours == "gid_gone"
+    assert ours in ("gid_gone", "rdma_error")  # a send may fail before the row goes
     assert lab.a.sh("gid_index rxe2 203.0.113.1") != row
 
 

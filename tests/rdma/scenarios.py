@@ -118,7 +118,7 @@ async def open_bench(kind="roce2", max_registered=256 * MIB):
 
 
 async def wait_for(condition):
-    """For what an abandoned thread does, of which there is no notice."""
+    """For what worker threads do, of which there is no notice."""
     for _ in range(2000):
         if condition():
             return
@@ -137,7 +137,7 @@ async def conformance_suite(variant):
             await both(check, *links)
             for link in links:
                 link.close()
-            assert all(map(bench.is_empty, bench.cards))
+            await wait_for(lambda: all(map(bench.is_empty, bench.cards)))
         assert bench.port.bytes_written > 2 * MIB
 
 
@@ -286,6 +286,7 @@ async def a_fault_wakes_both_waiters_frees_everything_and_passes(name):
         await wait_for(lambda: bench.is_empty(bench.card))
         assert bench.changed.is_set() == (code != "rdma_error")
         assert refuses(ours.send, b"x", b"") == code
+        assert ours.register(memoryview(buffer), lend=True) is None
         buffer.clear()
         region.close()
 

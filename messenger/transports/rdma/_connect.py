@@ -172,14 +172,12 @@ class ByCm(Pending):
         link = self._link
         step = "rdma_connect" if self._dialler else "rdma_accept"
         fd = lib.msgr_cm_fd(link.handle.pointer)
-        link.connecting = True
         link.cm_watcher = trio.CancelScope()
         with link.cm_watcher:
             await trio.lowlevel.wait_readable(fd)
             while not self._check(await link.handle.run(lib.msgr_cm_advance), step):
                 await trio.lowlevel.wait_readable(fd)
         link.handle.check()
-        link.connecting = False
         link.cm_watcher = trio.CancelScope()
         self._nursery.start_soon(self._watch, fd, name=f"rdma_cm events of {link.local.device}")
 

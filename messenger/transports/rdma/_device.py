@@ -33,8 +33,11 @@ def _is_listed(device: Any) -> bool:
 
 
 class Device:
-    def __init__(self, name: str, pointer: Any, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, name: str, pointer: Any, nursery: trio.Nursery, on_change: Callable[[], None]
+    ) -> None:
         self.name = name
+        self.nursery = nursery
         self.handle = Handle(pointer, lib.msgr_device_put)
         self.links: dict[int, RdmaLink] = {}
         self._fd: int = lib.msgr_device_fd(pointer)
@@ -52,7 +55,7 @@ class Device:
 
     def close(self, reason: Reason) -> None:
         self._watchers.cancel()  # which takes the descriptor from trio before it closes
-        self.handle.close(reason)
+        self.handle.close(reason, self.nursery)
         for link in list(self.links.values()):
             link.fail(reason)
 

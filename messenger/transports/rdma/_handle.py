@@ -1,7 +1,8 @@
 """C objects that worker threads borrow.
 
-A cancelled task leaves its thread behind, still inside the object. So closing a handle frees the
-object at once only if no thread has it. Otherwise the last thread to leave frees it.
+A cancelled task leaves its thread behind, still inside the object. So the last thread to leave a
+closed handle is the one that frees it. Freeing can block too, and has a thread of its own, for
+which the nursery waits unless the device seems to be wedged.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import trio
 
 from ...protocols.errors import Reason
 from ..link import LinkError
-from ._reasons import CLOSED
 
 T = TypeVar("T")
+_PATIENCE = 10.0
 
 
 class Handle:
@@ -45,15 +46,21 @@ class Handle:
 
         return await trio.to_thread.run_sync(borrow, abandon_on_cancel=abandon)
 
-    def close(self, reason: Reason = CLOSED, *, in_thread: bool = False) -> None:
+    def close(self, reason: Reason, nursery: trio.Nursery) -> None:
         with self._lock:
             if self.closed:
                 return
             self.closed = reason
-        if in_thread:
-            trio.lowlevel.start_thread_soon(self._leave, lambda outcome: outcome.unwrap())
-        else:
+        try:
+            nursery.start_soon(self._leave_in_thread)
+        except RuntimeError:  # the nursery has ended
             self._leave()
+
+    async def _leave_in_thread(self) -> None:
+        with trio.CancelScope(relative_deadline=_PATIENCE, shield=True):
+            # With a limiter of its own it starts at once, and so cannot be cancelled unstarted.
+            limiter = trio.CapacityLimiter(1)
+            await trio.to_thread.run_sync(self._leave, abandon_on_cancel=True, limiter=limiter)
 
     def _leave(self) -> None:
         with self._lock:

@@ -70,7 +70,6 @@ class RdmaLink(Link):
         "_regions",
         "_watching",
         "cm_watcher",
-        "connecting",
         "handle",
         "local",
         "remote",
@@ -88,10 +87,8 @@ class RdmaLink(Link):
         allowance: Allowance,
     ) -> None:
         self.local, self.remote, self.source = local, remote, source
-        self.handle = Handle(pointer, self._free)
+        self.handle = Handle(pointer, lib.msgr_link_free)
         self.cm_watcher = trio.CancelScope()
-        self.connecting = False
-        """While rdma_cm is connecting, freeing the link waits for the outcome."""
         self._id = link_id
         self._pointer = pointer
         self._fd: int = lib.msgr_link_fd(pointer)
@@ -172,9 +169,8 @@ class RdmaLink(Link):
             trio.lowlevel.notify_closing(self._fd)
 
     def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
-        self.handle.check()
         allowance, size = self._allowance, buffer.nbytes
-        if not 0 < size <= allowance.max_region:
+        if self._pointer is None or not 0 < size <= allowance.max_region:
             return None
         if not allowance.budget.fits_region(size, allowance.memlock):
             return None
@@ -188,12 +184,10 @@ class RdmaLink(Link):
         return region
 
     def deregister(self, region: RdmaRegion) -> None:
-        if region in self._regions:
-            self._regions.remove(region)
-            self._release(region, lib.msgr_region_free(self._pointer, region.pointer))
-
-    def _release(self, region: RdmaRegion, error: int) -> None:
-        if error:
+        if region not in self._regions or os.getpid() != self._pid:
+            return
+        self._regions.remove(region)
+        if lib.msgr_region_free(self._pointer, region.pointer):
             _forfeited.append(region.export)
         else:
             self._allowance.budget.charge(regions=-len(region.export))
@@ -203,23 +197,17 @@ class RdmaLink(Link):
         self.fail(_reasons.CLOSED)
 
     def fail(self, reason: Reason) -> None:
-        """Free everything now, and give `reason` to all later calls."""
-        if self._pointer is None:
-            return
-        self._pointer = None
-        if os.getpid() != self._pid:
-            self._regions = set()
-            self.handle.closed = reason
+        """Take back the regions now, free the rest soon, and give `reason` to all later calls."""
+        if self._pointer is None or os.getpid() != self._pid:
             return
         self.wake()
         self.cm_watcher.cancel()
-        # Only a link that is not yet established can be in a thread, and it has no regions.
-        self.handle.close(reason, in_thread=self.connecting)
+        if self._regions:  # so it is established, and no thread is inside it
+            lib.msgr_link_stop(self._pointer)
+            for region in list(self._regions):
+                self.deregister(region)
+        self._pointer = None
+        self.handle.close(reason, self._device.nursery)
         self._allowance.budget.charge(pools=-self._allowance.pool.size)
         del self._device.links[self._id]
         self._device.release()
-
-    def _free(self, pointer: Any) -> None:
-        error = lib.msgr_link_free(pointer)
-        while self._regions:
-            self._release(self._regions.pop(), error)

@@ -83,7 +83,7 @@ class Rdma:
             pointer = await trio.to_thread.run_sync(_verbs.open_device, name)
         except _verbs.VerbsError as error:
             raise LinkError(error.reason) from None
-        device = Device(name, pointer, self._on_change)
+        device = Device(name, pointer, self._nursery, self._on_change)
         if self._closed:
             device.close(_reasons.CLOSED)
             raise LinkError(_reasons.CLOSED)
