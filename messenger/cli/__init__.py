@@ -8,7 +8,7 @@ import click
 
 from .._errors import ConfigError, Explained
 from ..protocols.errors import MessengerError
-from . import bench, config, doctor, fabric, ping, serve, status
+from . import bench, call, config, doctor, fabric, ping, serve, status
 from .output import print_error, print_findings, print_json
 from .running import command_environment
 
@@ -44,6 +44,7 @@ def main() -> None:
 
 
 main.add_command(bench.bench)
+main.add_command(call.call)
 main.add_command(config.config)
 main.add_command(config.keygen)
 main.add_command(doctor.doctor)
