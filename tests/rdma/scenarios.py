@@ -86,16 +86,18 @@ class Bench:
         return await self.rdma.open(local, remote, mtu=mtu, dialler=dialler)
 
     async def connect(self, *, mtu=4096, prove=True):
-        pending = []
+        pending, links = [], []
         try:
             pending.append(await self.open(mtu=mtu))
             pending.append(await self.open(dialler=False))
             await pending[1].meet(pending[0].token)
             await pending[0].meet(pending[1].token)
-            links = [await each.established() for each in pending]
-        finally:
             for each in pending:
+                links.append(await each.established())
+        except BaseException:
+            for each in pending + links:
                 each.close()
+            raise
         if prove:
             await both(greet, *links)
         return links
