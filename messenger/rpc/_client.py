@@ -82,6 +82,7 @@ class Client:
             raise lost(error, may_have_run=False) from None
         self._outbox = Outbox(self._wire, nursery)
         self._numbered = 0
+        self._woken = 0  # callers that have their answers, and are likely to call again
         self._waiters: dict[int, _Waiter] = {}
         self._places = MOST_UNANSWERED
         self._queued = Line()
@@ -112,7 +113,7 @@ class Client:
         seconds = deadline if deadline == math.inf else deadline - self._now()
         self._numbered = number = self._numbered + 1
         try:
-            self._outbox.put(REQUEST.pack(CALL, number, seconds) + body)
+            self._outbox.put(REQUEST.pack(CALL, number, seconds) + body, self._woken)
         except ChannelBroken as error:
             raise lost(error, may_have_run=False) from None
         waiter = _Waiter(current_task())
@@ -122,6 +123,7 @@ class Client:
         except BaseException:
             self._cancel(number)
             raise
+        self._woken -= 1
         if waiter.kind == RESULT:
             return rpc.parse_value(self._wire.decode((waiter.body,)))
         return await self._conclude(number, waiter, deadline)
@@ -224,6 +226,7 @@ class Client:
                     self._free_place()
                 if waiter.task:
                     waiter.kind, waiter.body = kind, body
+                    self._woken += 1
                     reschedule(waiter.task)
         except FAILURES as error:
             self._fail(error)
@@ -236,6 +239,7 @@ class Client:
         for number, waiter in self._waiters.items():
             if waiter.task:
                 waiter.kind = _NEVER_SENT if (CALL, number) in unsent else _IN_DOUBT
+                self._woken += 1
                 reschedule(waiter.task)
         self._waiters.clear()
         self._queued.wake()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import inspect
 import logging
-import math
 import traceback
 from collections.abc import Callable
 from contextlib import aclosing, nullcontext
@@ -50,7 +49,7 @@ class Runner:
         self, connection: Connection, service: Service, nursery: trio.Nursery, limit: int
     ) -> None:
         self._connection, self._service, self._around = connection, service, service._around
-        self.workers = Workers(nursery, limit, self._run)
+        self.workers = Workers(nursery, limit, self._run, self._stopped)
         self.repeats = Repeats()
 
     def prepare(self, kind: int, deadline: float, body: object) -> tuple[Call, Method]:
@@ -71,24 +70,35 @@ class Runner:
             job.scope.cancel()
         elif job in self.workers.queue:
             del self.workers.queue[job]
-            job.finish(job.number, STOPPED)
+            self._stopped(job)
 
-    async def _run(self, job: Job) -> None:
-        call, answer = job.call, STOPPED
-        if call.deadline == math.inf or call.deadline > trio.current_time():
-            try:
-                with trio.CancelScope(deadline=call.deadline) as job.scope:
-                    if self._around is None and job.method.kind == "async":
-                        result = await _apply(call, job.method)
-                    else:
-                        result = await self._invoke(call, job.method, job.wire)
-                    answer = _answer(job.kind, result, job.wire)
-            except* Exception as error:
-                answer = self.failed(job.kind, error, job.wire)
-        job.finish(job.number, answer)
+    async def _run(self, job: Job, scope: trio.CancelScope) -> None:
+        call, method = job.call, job.method
+        if call.deadline != scope.deadline:
+            scope.deadline = call.deadline
+            if scope.cancel_called:  # it expired in the queue
+                return self._stopped(job)
+        job.scope, token = scope, CURRENT.set(call)
+        try:
+            if self._around is None and method.kind == "async":
+                result = await method.function(*call.args, **call.kwargs)
+            else:
+                result = await self._invoke(call, method, job.wire)
+            answer = _answer(job.kind, result, job.wire)
+        except* Exception as error:
+            answer = self.failed(job.kind, error, job.wire)
+        finally:
+            CURRENT.reset(token)
+        job.scope = None
+        return job.finish(job.number, answer)
+
+    def _stopped(self, job: Job) -> None:
+        job.scope = None
+        job.finish(job.number, STOPPED)
 
     async def run_stream(self, call: Call, method: Method, wire: Wire) -> Answer:
         call.incoming, answer = wire.channel, END
+        CURRENT.set(call)
         try:
             result = await self._invoke(call, method, wire)
             if method.kind != "stream":
@@ -98,7 +108,6 @@ class Runner:
         return answer
 
     async def _invoke(self, call: Call, method: Method, wire: Wire) -> Any:
-        CURRENT.set(call)
         async with self._around(call) if self._around else nullcontext():
             result = method.function(*call.args, **call.kwargs)
             if method.kind != "stream":

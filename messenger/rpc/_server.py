@@ -247,4 +247,5 @@ class _Shared:
             ticket = self._open[number] = next(_tickets)
             self._held[ticket] = body
             kind, body = rpc.HELD, rpc.TICKET.pack(ticket)
-        self._outbox.put_if_open(ANSWER.pack(kind, number) + body)
+        more = self._wire.unread or self._runner.workers.queue
+        self._outbox.put_if_open(ANSWER.pack(kind, number) + body, more)

@@ -17,7 +17,7 @@ from ..protocols.rpc import REQUEST
 Encoded: TypeAlias = bytes | list[memoryview]
 FAILURES = (MessengerError, trio.EndOfChannel)
 """All that a peer, or the end of a connection, can make a channel or an envelope raise."""
-_BATCH = 24
+_BATCH = 32
 """Envelopes in one write. With no limit, the two ends would take turns to stand idle."""
 
 
@@ -28,7 +28,7 @@ class Wire:
         self.channel = channel
         self.room = channel._inline - REQUEST.size
         """The largest body that holds up nothing behind it."""
-        self.push = channel._push
+        self.unread = channel._inbox
         self.decode = channel._codec.decode
         self._encode = channel._codec.encode
 
@@ -92,27 +92,29 @@ class Outbox:
         self._wire, self._nursery = wire, nursery
         self.backlog: deque[bytes] = deque()
         self._draining = False
-        self._engine = wire.channel._engine
+        self._engine, self._push = wire.channel._engine, wire.channel._push
         self._gathered = 0
 
-    def put(self, envelope: bytes) -> None:
-        if self._draining:
-            self.backlog.append(envelope)
-        elif not self._wire.push(envelope):
-            self.backlog.append(envelope)
-            self._draining = True
-            self._nursery.start_soon(self._drain)
-        elif not self._engine.flush_is_due:
+    def put(self, envelope: bytes, more: object = False) -> None:
+        """`more` says that others are about to follow, so that this one is not written alone."""
+        engine = self._engine
+        if not engine.flush_is_due:
             self._gathered = 0
+            if more:
+                engine.flush_soon()
+        if self._draining or not self._push(envelope):
+            self.backlog.append(envelope)
+            if not self._draining:
+                self._draining = True
+                self._nursery.start_soon(self._drain)
         elif (gathered := self._gathered + 1) < _BATCH:
             self._gathered = gathered
         else:
-            self._gathered = 0
-            self._engine.flush()
+            engine.flush()
 
-    def put_if_open(self, envelope: bytes) -> None:
+    def put_if_open(self, envelope: bytes, more: object = False) -> None:
         try:
-            self.put(envelope)
+            self.put(envelope, more)
         except MessengerError:
             pass  # the channel's reader meets it too
 

@@ -1,75 +1,119 @@
-"""A bounded set of tasks that run jobs in the order given.
+"""A bounded set of tasks that start jobs in the order given.
 
-Starting a task costs about as much as the rest of a small call, so tasks are kept and used again.
+A new task, a new cancel scope and a trip through the scheduler each cost about as much as the rest
+of a small call. So a worker keeps its scope until that is cancelled, and goes straight from one job
+to the next. Before it starts one, it makes sure that another worker is on its way, in case this job
+blocks.
 """
 
 from __future__ import annotations
 
 import contextvars
+import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 import trio
-from trio.lowlevel import Abort, Task
+from trio.lowlevel import Abort, Task, checkpoint_if_cancelled
 
 J = TypeVar("J")
 _MOST_IDLE = 128
+_JOBS_PER_TURN = 64
 
 
 class Workers(Generic[J]):
     def __init__(
-        self, nursery: trio.Nursery, limit: int, run: Callable[[J], Awaitable[None]]
+        self,
+        nursery: trio.Nursery,
+        limit: int,
+        run: Callable[[J, trio.CancelScope], Awaitable[None]],
+        stopped: Callable[[J], None],
     ) -> None:
-        self._nursery, self._run = nursery, run
+        """`run` may cancel the scope or set its deadline. If that ends it, `stopped` is called."""
+        self._nursery, self._run, self._stopped = nursery, run, stopped
         self._unstarted = limit
         self._context = contextvars.copy_context()
+        self._variables = tuple(self._context.items())
         self.queue: OrderedDict[J, None] = OrderedDict()
         self._idle: dict[Task, None] = {}
-        self._coming = 0  # tasks that are about to look at the queue
+        self._coming = 0  # workers that are about to look at the queue
         self._most_idle = _MOST_IDLE
 
     def submit(self, job: J) -> None:
         self.queue[job] = None
-        if len(self.queue) <= self._coming:
-            return
+        if not self._coming:
+            self._summon()
+
+    def retire(self) -> None:
+        """From now on, a worker ends when it finds nothing to do."""
+        self._most_idle = 0
+        while self._idle:
+            self._summon()
+
+    def _summon(self) -> None:
         if self._idle:
-            self._wake()
+            self._coming += 1
+            trio.lowlevel.reschedule(self._idle.popitem()[0])
         elif self._unstarted:
             self._unstarted -= 1
             self._coming += 1
             self._context.run(self._nursery.start_soon, self._work)
 
-    def retire(self) -> None:
-        """From now on, a task ends when it finds nothing to do."""
-        self._most_idle = 0
-        while self._idle:
-            self._wake()
-
-    def _wake(self) -> None:
-        self._coming += 1
-        trio.lowlevel.reschedule(self._idle.popitem()[0])
-
     async def _work(self) -> None:
-        task, queue = trio.lowlevel.current_task(), self.queue
+        task, queue, job = trio.lowlevel.current_task(), self.queue, None
+        self._coming -= 1
+        while True:
+            with trio.CancelScope() as scope:
+                streak = 0
+                while not scope.cancel_called:
+                    spent = streak and (
+                        streak == _JOBS_PER_TURN or not self._is_clean(task.context)
+                    )
+                    if spent or not queue:
+                        scope.deadline = math.inf
+                        if scope.cancel_called:
+                            break
+                        if not await self._pause(task):
+                            return
+                        streak = 0
+                        continue
+                    await checkpoint_if_cancelled()
+                    job = queue.popitem(last=False)[0]
+                    if not streak and len(queue) > self._coming:
+                        self._summon()  # two, so that workers multiply while jobs block
+                        self._summon()
+                    elif queue and not self._coming:
+                        self._summon()
+                    streak += 1
+                    await self._run(job, scope)
+                    job = None
+            if job is not None:
+                self._stopped(job)
+                job = None
+
+    def _is_clean(self, context: contextvars.Context) -> bool:
+        """Whether the last job left no context variable for the next to see."""
+        return len(context) == len(self._variables) and (
+            not self._variables or all(context.get(key) is value for key, value in self._variables)
+        )
+
+    async def _pause(self, task: Task) -> bool:
+        """Yield, or sleep until there is work. False means that this worker is not needed."""
 
         def abort(_: object) -> Abort:
             del self._idle[task]
             return Abort.SUCCEEDED
 
-        while True:
-            self._coming -= 1
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if queue:
-                await self._run(queue.popitem(last=False)[0])
-            # No job sees another's context variables. This takes effect once the task has yielded.
-            task.context = self._context.copy()
-            if len(queue) > self._coming:
-                self._coming += 1
-                await trio.lowlevel.cancel_shielded_checkpoint()
-            elif len(self._idle) < self._most_idle:
-                self._idle[task] = None
-                await trio.lowlevel.wait_task_rescheduled(abort)
-            else:
-                self._unstarted += 1
-                return
+        task.context = self._context.copy()  # which takes effect once the task has yielded
+        if self.queue:
+            self._coming += 1
+            await trio.lowlevel.cancel_shielded_checkpoint()
+        elif len(self._idle) < self._most_idle:
+            self._idle[task] = None
+            await trio.lowlevel.wait_task_rescheduled(abort)
+        else:
+            self._unstarted += 1
+            return False
+        self._coming -= 1
+        return True
