@@ -53,12 +53,13 @@ __all__ = [
     "RailEvent",
     "RailStatistics",
     "Reason",
+    "dispatch",
     "open_messenger",
+    "rpc",
 ]
 
 if _TYPE_CHECKING:
-    from . import dispatch as dispatch
-    from . import rpc as rpc
+    from . import dispatch, rpc
     from . import testing as testing
 else:
 

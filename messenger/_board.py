@@ -45,6 +45,8 @@ class Board:
         self.no_pair: Reason | None = None
         """Why the offers give no RDMA path."""
         self.events = Broadcast()
+        self.closing = False
+        """Rails that go down from now on are no news for the log."""
 
     def entry(self, path: Path) -> Entry:
         if path.key not in self.entries:
@@ -111,7 +113,7 @@ class Board:
     def statistics(self) -> tuple[RailStatistics, ...]:
         return tuple(map(self._describe, self.entries.values()))
 
-    def publish(self, *, quietly: bool = False) -> None:
+    def publish(self) -> None:
         """Announce whatever has changed."""
         for entry in self.entries.values():
             state, reason = self._state(entry)
@@ -122,7 +124,7 @@ class Board:
                     reason = entry.reason  # that it is back matters more than its transport
                 self.events.publish(event)
                 self._node.events.publish(event)
-                if not quietly:
+                if not self.closing:
                     self._log(entry, state, reason, first=shown is None)
 
     def _log(self, entry: Entry, state: State, reason: Reason | None, *, first: bool) -> None:

@@ -142,7 +142,17 @@ class Channel(trio.abc.Channel[Any]):
         if size is not None and not 0 <= size <= len(buffer):
             raise EncodeError(f"cannot send {size} bytes from a buffer of {len(buffer)}")
         free = trio.Event()
-        await self._send_in_turn([memoryview(buffer)[:size]], RAW, buffer._pin, free.set)
+
+        def release() -> None:
+            buffer._sends -= 1
+            free.set()
+
+        buffer._sends += 1
+        try:
+            await self._send_in_turn([memoryview(buffer)[:size]], RAW, buffer._pin, release)
+        except BaseException:  # which it raises only before it commits
+            release()
+            raise
         return free
 
     async def _send_in_turn(
@@ -258,6 +268,17 @@ class Channel(trio.abc.Channel[Any]):
         if pace.clock() > pace.due:
             await pace.rest()
         return item
+
+    def _take_raw(self, most: int) -> list[bytes]:
+        """The small raw messages that are next and here. For our own layers' only receiver."""
+        inbox, inbound = self._inbox, self._inbound
+        taken: list[Any] = []
+        while inbox and len(taken) < most and type(inbox[0]) is bytes:
+            taken.append(inbox.popleft())
+        inbound.consumed += sum(map(len, taken)) + OVERHEAD * len(taken)
+        if inbound.consumed >= inbound.credit_due:
+            self._give_credit()
+        return taken
 
     async def __anext__(self) -> Any:
         try:

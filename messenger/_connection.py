@@ -167,6 +167,7 @@ class Connection(trio.abc.AsyncResource):
         with trio.move_on_at(min(deadline, trio.current_time() + END_GRACE)):
             for channel in channels:
                 await channel._await_delivery(math.inf)
+            self._paths.board.closing = True
             engine.tell("close")
             await engine.ended.wait()
         # A clean end of the connection is one of each channel, unless the peer knows better.

@@ -221,7 +221,7 @@ class Pump:
 
     def send(self, head: bytes, body: Body, write: Write | None) -> None:
         try:
-            if write is None or self._link.write(*write):
+            if write is None or write[0].view is None or self._link.write(*write[1]):
                 sent = self._link.send(head, body) - len(head)
                 if sent == len(body):
                     return

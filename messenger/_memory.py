@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from typing import Any, final
+from typing import final
 from weakref import WeakKeyDictionary
 
 import trio
@@ -53,11 +53,12 @@ class Buffer(mmap.mmap):
     """
 
     _regions: WeakKeyDictionary[Rail, dict[int, Region]]
+    _sends: int
 
     @classmethod
     def _create(cls, size: int) -> Buffer:
         buffer = cls(-1, size, flags=mmap.MAP_PRIVATE)
-        buffer._regions = WeakKeyDictionary()
+        buffer._regions, buffer._sends = WeakKeyDictionary(), 0
         return buffer
 
     def _pin(self, rail: Rail, start: int) -> Region | None:
@@ -70,10 +71,16 @@ class Buffer(mmap.mmap):
 
     def close(self) -> None:
         """Unregister and free it. Like any `mmap`, it refuses while a view or a send uses it."""
+        if self._sends:
+            raise BufferError("cannot close a buffer until the event from send_from is set")
         while self._regions:
             for region in self._regions.popitem()[1].values():
                 region.close()
         super().close()
 
-    def __exit__(self, *_: Any) -> None:
-        self.close()
+    def __exit__(self, kind: object, *_: object) -> None:
+        try:
+            self.close()
+        except BufferError:
+            if kind is None:  # otherwise its last user frees it, and the first error stands
+                raise

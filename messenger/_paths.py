@@ -118,6 +118,8 @@ class Paths:
         entry.mtu = mtu or path.mtu
         entry.drained_here = entry.drained_by_peer = False
         entry.reason = self._remark(entry)
+        if path.warning and path.transport == "tcp":  # its own reason is why RDMA is not in use
+            self.node.survey.note(path.warning)
         engine.add_rail(entry.rail, greeting.link)
         self.apply_drains()
         engine.flush()
@@ -204,7 +206,8 @@ class Paths:
         for entry in self.board.entries.values():
             if entry.rail or not entry.reason:
                 self.board.lower(entry, reason, None)
-        self.board.publish(quietly=True)
+        self.board.closing = True
+        self.board.publish()
         self.board.events.close()
         self.settled.set()
         level = logging.INFO if reason.code in (CLOSED.code, "aborted") else logging.WARNING

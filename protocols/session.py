@@ -26,7 +26,7 @@ from .channels import Channels
 from .errors import ProtocolError, Reason
 from .frames import UNIT
 from .health import Timeouts, Verdict
-from .outbound import Chunk
+from .outbound import Chunk, Grant
 from .rail import ACK_EVERY, Parcel, Rail, Region, Tier, quickest
 from .records import ACK, CHUNK, CONTROL, END, PING, PLACED, SEGMENT, Body, Damaged, Header
 from .scheduler import Segment
@@ -37,8 +37,8 @@ CLOSED = Reason("closed", "the connection was closed")
 _SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of chunks
 _LONGEST_HEARTBEAT = 60.0
 
-Write: TypeAlias = tuple[Region, int, int, int, int]
-"""source, offset, size, address, key"""
+Write: TypeAlias = tuple[Grant, tuple[Region, int, int, int, int]]
+"""Goes before its record, unless the grant is done by then: source, offset, size, address, key."""
 Transmission: TypeAlias = tuple[Rail, bytes, Body, Write | None]
 
 
@@ -238,7 +238,7 @@ class Session:
             address, key = grant.loans[rail.number]
             body = size.to_bytes(4, "little")
             record = self._record(rail, PLACED, grant.number, body, chunk, now, offset // UNIT)
-            return *record[:3], (source, offset, size, address + offset, key)
+            return *record[:3], (grant, (source, offset, size, address + offset, key))
         view = grant.view[offset : offset + size]
         return self._record(rail, CHUNK, grant.number, view, chunk, now, offset // UNIT)
 

@@ -1,5 +1,6 @@
 import logging
 import os
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -15,10 +16,17 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _own_environment(monkeypatch):
+def _own_environment(monkeypatch, _status_dir):
     for name in list(os.environ):
         if name.startswith("MESSENGER_"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("MESSENGER_STATUS_DIR", _status_dir)
+
+
+@pytest.fixture(scope="session")
+def _status_dir():
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
 
 
 @pytest.fixture(autouse=True)

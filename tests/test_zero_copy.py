@@ -108,6 +108,8 @@ async def test_the_buffer_is_freed_when_the_connection_is_lost(fabric):
     async with connected(fabric, window=MIB) as link:
         with link.a.allocate(2 * MIB) as source:
             free = await link.x.send_from(source)
+            with pytest.raises(BufferError, match="send_from"):
+                source.close()
             await trio.aclose_forcefully(link.ba)
             await free.wait()
         with pytest.raises(messenger.ConnectionLost):

@@ -237,7 +237,7 @@ class QueuePair(End):
 
     def write(self, source: object, offset: int, size: int, address: int, key: int) -> bool:
         self._check()
-        assert isinstance(source, Region)
+        assert isinstance(source, Region) and source.view is not None
         if self.peer._held >= _CAPACITY:
             return False
         self._post(size, (source, offset, address, key))

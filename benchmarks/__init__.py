@@ -1,0 +1,1 @@
+"""Run `python -m benchmarks --help`. Only ratios within one run mean anything."""

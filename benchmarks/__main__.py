@@ -1,0 +1,50 @@
+"""Measure messenger beside its peers, and print the tables of docs/performance.md."""
+
+import argparse
+import platform
+import re
+import sys
+from pathlib import Path
+
+from tests import namespaces
+from tests.lab.install import LabUnavailable
+from tests.standin import Unavailable
+
+from . import lab, loopback, rails, scale, standin
+from .report import show
+
+SUITES = {
+    "loopback": ("Loopback TCP", loopback.run),
+    "sizes": ("Throughput by message size, against the best other", loopback.plot),
+    "encryption": ("Encryption", loopback.encryption),
+    "spinning": ("Spinning", loopback.spinning),
+    "scale": ("Scale", scale.run),
+    "rails": ("TCP rails between namespaces", rails.run),
+    "standin": ("Processor time on the stand-in for libibverbs", standin.run),
+    "lab": ("Emulated RDMA in the lab", lab.run),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--seconds", type=float, default=1.0, help="the length of one run")
+    parser.add_argument("--repeat", type=int, default=3, help="runs to take the median of")
+    parser.add_argument("--plot", default="throughput.png", help="where `sizes` draws")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(sorted(unknown))}")
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    print(f"{len(models)} x {''.join(models[:1])}, Python {platform.python_version()}")
+    for name in options.suites or SUITES:
+        title, run = SUITES[name]
+        try:
+            if name in ("rails", "standin") and not namespaces.available():
+                raise Unavailable("it needs root, iproute2 and nftables")
+            show(title, run(options))
+        except (LabUnavailable, Unavailable) as error:
+            print(f"{name} is skipped: {error}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,217 @@
+"""Whole messengers on the strict stand-in, which forgives nothing that a card would not."""
+
+import multiprocessing
+import os
+import subprocess
+
+import pytest
+import trio
+
+import messenger
+
+from .. import namespaces
+from ..lab import guest
+from ..namespaces import MANAGEMENT
+from ..puppet import carry, pair
+from ..standin import Event, Fabric, Wire, with_memlock
+from ..support import KIB, MIB, SECRET, active, mixed, noise, rails
+from .hosts import hosts_with_cards
+
+pytestmark = [
+    pytest.mark.standin,
+    pytest.mark.netns,
+    pytest.mark.skipif(not namespaces.available(), reason="network namespaces need root"),
+]
+MIXED = [0, 100, 4 * MIB, 5000, 70 * KIB]
+
+
+@pytest.fixture
+def hosts(fabric):
+    with hosts_with_cards(fabric, sanitize=True) as hosts:
+        yield hosts
+
+
+def on_rdma(hosts, count=2, **options):
+    a, b = pair(*hosts, MANAGEMENT, **options)
+    for end in a, b:
+        end.until("rdma", "active", count)
+    return a, b
+
+
+def transports(carried):
+    return {transport for transport, _ in carried}
+
+
+@pytest.mark.parametrize(("selector", "roce"), [("transport=rdma", 2), ("roce=1", 1)])
+def test_roce_of_either_version(hosts, selector, roce):
+    a, b = on_rdma(hosts, rails=[f"{selector},dscp=26,sl=3"])
+    assert {(r.roce, r.gid_index) for r in a.rails("rdma")} == {(roce, roce - 1)}
+    assert transports(carry(a, b, MIXED, 50)) == {"rdma"}
+    ports = [card.port for card in hosts[0].cards]
+    assert sum(port.bytes_written for port in ports) >= 40 * MIB
+    assert {(port.last_traffic_class, port.last_sl) for port in ports} == {(104, 3)}
+    a.close()
+    b.close()
+    assert not any(card.objects or card.contexts for host in hosts for card in host.cards)
+
+
+def test_infiniband_chooses_the_p_key_by_value(fabric):
+    with hosts_with_cards(fabric, infiniband=True) as hosts:
+        a, b = on_rdma(hosts, rails=["pkey=0x8012,sl=5"])
+        assert transports(carry(a, b, MIXED, 20)) == {"rdma"}
+        ports = [card.port for host in hosts for card in host.cards]
+        assert {(p.last_pkey, p.last_sl, p.last_global) for p in ports} == {(0x8012, 5, 0)}
+
+
+FAULTS = {
+    "reset": (lambda card: card.reset(), lambda card: card.restore()),
+    "removal": (lambda card: card.remove(), lambda card: card.restore()),
+    "port down": (
+        lambda card: card.port.set_active(False),
+        lambda card: card.port.set_active(True),
+    ),
+    "silence": (
+        lambda card: setattr(card.port, "wire", Wire.SILENT),
+        lambda card: setattr(card.port, "wire", Wire.GOOD),
+    ),
+}
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["sender", "receiver"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_device_fails_under_load_and_is_used_again(hosts, fault, side):
+    a, b = on_rdma(hosts, **({"secret": SECRET} if side and fault == "reset" else {}))
+    a.pour(MIXED)
+    b.received(more=20)
+    card = hosts[side].cards[0]
+    FAULTS[fault][0](card)
+    for end in a, b:
+        end.until("rdma", "active", 1)
+    if fault in ("reset", "removal"):
+        (a, b)[side].apply(until_closed, "ab"[side], card.name.decode())
+        assert card.objects == 0
+    b.received(more=20)
+    FAULTS[fault][1](card)
+    a.until("rdma", "active", 2)
+    total = a.stop()
+    assert b.received(total=total) == total
+
+
+async def until_closed(puppet, host, name):
+    card = Fabric.current().card(host, name)
+    with trio.fail_after(10):
+        while card.contexts:  # noqa: ASYNC110 (shared memory raises no event)
+            await trio.sleep(0.05)
+
+
+def test_a_fatal_queue_pair_event_costs_no_message(hosts):
+    a, b = on_rdma(hosts)
+    a.pour(MIXED)
+    for event in Event.QP_FATAL, Event.QP_ACCESS_ERR, Event.CQ_ERR:
+        a.until("rdma", "active", 2)
+        hosts[1].cards[0].raise_event(event)
+        b.received(more=30)
+    total = a.stop()
+    assert b.received(total=total) == total
+    assert "is down" in b.log()
+
+
+async def crowd(count, messages, options):
+    """So many peers in one process, which all begin at once."""
+
+    async def flood(connection):
+        channel = await connection.open_channel("flood")
+        for message in messages:
+            await channel.send(message)
+        assert await channel.receive() == "all intact"
+        used.update(r.transport for r in rails(connection) if r.bytes_sent > KIB)
+
+    used, connections = set(), []
+    async with messenger.open_messenger("crowd", insecure=True, **options) as m:
+        for _ in range(count):
+            connections.append(await m.connect(f"{MANAGEMENT}:6800"))
+            await active(connections[-1], "rdma", len(options["rails"]))
+        async with trio.open_nursery() as nursery:
+            for connection in connections:
+                nursery.start_soon(flood, connection)
+    return used
+
+
+async def sink(messages, options):
+    async def drain(connection):
+        channel = await connection.accept_channel()
+        for message in messages:
+            assert await channel.receive() == message
+        await channel.send("all intact")
+
+    async with (
+        messenger.open_messenger("sink", listen="0.0.0.0:6800", insecure=True, **options) as m,
+        trio.open_nursery() as nursery,
+    ):
+        guest.send("listening")
+        async for connection in m:
+            nursery.start_soon(drain, connection)
+
+
+def flood(hosts, count, messages, **options):
+    hosts[1].start(sink, messages, options).receive()
+    return hosts[0].start(crowd, count, messages, options).result()
+
+
+def test_sixty_four_peers_flood_one_receiver_with_no_overrun(hosts):
+    messages = [noise(size, size) for size in [10, 3000, 60 * KIB] * 40 + [MIB]] * 2
+    assert flood(hosts, 64, messages, rails=["mlx5_1"], max_registered=64 * MIB) == {"rdma"}
+
+
+def limit_memlock(fabric, hosts, limit):
+    for name, host in zip("ab", hosts, strict=True):
+        host.env = fabric.environment(name, memlock=limit)
+        host.prefix += with_memlock(limit, [])
+
+
+def test_eight_peers_fit_in_the_usual_memlock(fabric, hosts):
+    limit_memlock(fabric, hosts, 8 * MIB)
+    assert flood(hosts, 8, mixed(12), rails=["mlx5_1", "mlx5_2"]) == {"rdma"}
+
+
+def test_a_tiny_memlock_falls_back_and_gives_the_cure(fabric, hosts):
+    limit_memlock(fabric, hosts, 64 * KIB)
+    a, b = pair(*hosts, MANAGEMENT)
+    for end in a, b:
+        reason = end.until_reason("tcp", "memlock").reason
+        assert "64 KiB" in reason.detail and "needs 256 KiB" in reason.detail
+        assert "ulimit -l" in reason.remedy
+    assert transports(carry(a, b, MIXED, 10)) == {"tcp"}
+
+
+def child_with_its_own_messenger():
+    async def main():
+        async with messenger.open_messenger("child", insecure=True, rdma="require") as m:
+            await (await (await m.connect(f"{MANAGEMENT}:6800")).open_channel("hi")).send(
+                noise(MIB)
+            )
+
+    trio.run(main)
+
+
+async def have_children(puppet):
+    if (pid := os.fork()) == 0:
+        os._exit(7)
+    statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])]  # noqa: ASYNC222
+    statuses.append(subprocess.call(["true"]))  # noqa: ASYNC221
+    for method in "fork", "spawn":
+        child = multiprocessing.get_context(method).Process(target=child_with_its_own_messenger)
+        await trio.to_thread.run_sync(child.start)  # a fork of trio's thread cannot run trio
+        await trio.to_thread.run_sync(child.join)
+        statuses.append(child.exitcode)
+    return statuses
+
+
+def test_children_harm_nobody(fabric):
+    with hosts_with_cards(fabric) as hosts:
+        a, b = on_rdma(hosts)
+        a.pour(MIXED)
+        assert a.apply(have_children) == [7, 0, 0, 0]
+        total = a.stop()
+        assert b.received(total=total) == total
+        assert [rail.reason for rail in a.rails("rdma")] == [None, None]
