@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint quick lab bench soak clean
+
+demo: .venv/.package
+	$(BIN)/python examples/demo.py
+
+# Everything. The system packages come first, since tests outside the lab use some too.
+test: lint
+	$(BIN)/python -m tests.lab.install
+	$(BIN)/python -m tests.on_wheel
+	$(BIN)/pytest -m "lab or packaging"
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -shared -fPIC -o /dev/null _native/*.c
+
+quick: .venv/.dev
+	$(BIN)/pytest -m "not (lab or packaging or standin or netns)"
+
+lab: .venv/.dev
+	$(BIN)/pytest -m lab
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(SUITES)
+
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak
+
+clean:
+	rm -rf .venv build dist *.egg-info messenger/*.so
+
+.venv/.pip:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade "pip>=25.1"
+	touch $@
+
+.venv/.package: .venv/.pip pyproject.toml $(wildcard _native/*.*)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: .venv/.package
+	$(BIN)/pip install --quiet --group dev
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/pip install --quiet --group bench
+	$(BIN)/pip install --quiet ucxx-cu12 || echo "UCXX did not install, and is left out"
+	touch $@
