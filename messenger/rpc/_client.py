@@ -190,8 +190,7 @@ class Client:
 
     def _free_place(self) -> None:
         self._places += 1
-        if self._queued.tasks:
-            self._queued.wake()
+        self._queued.wake()
 
     def _cancel(self, number: int) -> None:
         if not self._failure:
@@ -211,23 +210,25 @@ class Client:
         raise await failure_of(waiter.kind, waiter.body, deadline)
 
     async def _read(self) -> None:
-        receive, waiters = self._wire.channel.receive, self._waiters
+        waiters = self._waiters
         try:
             while True:
                 if not waiters:
                     # Begin to receive just after a call is sent, when polling is likely to pay.
                     self._reader.task = current_task()
                     await wait_task_rescheduled(self._reader.abort)
-                kind, number, body = rpc.parse_answer(await receive())
-                waiter = waiters.pop(number, None)
-                if waiter is None:
-                    raise ProtocolError("the peer answered a call that was not made")
-                if kind != HELD or not waiter.task:
-                    self._free_place()
-                if waiter.task:
-                    waiter.kind, waiter.body = kind, body
-                    self._woken += 1
-                    reschedule(waiter.task)
+                for message in await self._wire.receive_some():
+                    kind, number, body = rpc.parse_answer(message)
+                    waiter = waiters.pop(number, None)
+                    if waiter is None:
+                        raise ProtocolError("the peer answered a call that was not made")
+                    if kind != HELD or not waiter.task:
+                        self._places += 1
+                    if waiter.task:
+                        waiter.kind, waiter.body = kind, body
+                        self._woken += 1
+                        reschedule(waiter.task)
+                self._queued.wake()
         except FAILURES as error:
             self._fail(error)
             self._wire.close(reason_of(error))

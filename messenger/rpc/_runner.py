@@ -59,7 +59,9 @@ class Runner:
             raise TypeError(f"{name} is a stream. Open it with client.stream.")
         return Call(self._connection, deadline, name, args, kwargs), method
 
-    def runs_inline(self, method: Method) -> bool:
+    def runs_inline(self, kind: int, method: Method) -> bool:
+        if kind == rpc.NOTIFY and self.workers.queue:  # it might overtake another
+            return False
         return method.kind == "plain" and self._around is None
 
     def run_inline(self, kind: int, call: Call, method: Method, wire: Wire) -> Answer:

@@ -215,7 +215,7 @@ class _Shared:
         deadline = seconds if seconds == math.inf else trio.current_time() + seconds
         try:
             call, method = runner.prepare(kind, deadline, wire.decode((body,)))
-            if not runner.runs_inline(method):
+            if not runner.runs_inline(kind, method):
                 job = self._open[number] = Job(kind, number, call, method, wire, self._finish)
                 return runner.workers.submit(job)
             answer = runner.run_inline(kind, call, method, wire) if seconds else STOPPED

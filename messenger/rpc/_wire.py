@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import trio
 
@@ -49,6 +49,10 @@ class Wire:
             data = [memoryview(data)]
         self.channel._codec.check_size(sum(map(len, data)))
         return data
+
+    async def receive_some(self) -> list[Any]:
+        """The next message, and those that came with it."""
+        return [await self.channel.receive(), *self.channel._take_raw(2 * _BATCH)]
 
     async def send_encoded(self, data: Encoded) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()

@@ -251,6 +251,30 @@ async def test_notifications_start_in_order_and_outlive_their_client(fabric):
 
 
 @simulated
+async def test_plain_notifications_do_not_overtake_async_ones(fabric):
+    sample = Sample()
+    sample.service.method(sample.started.append)
+    async with served(fabric, sample.service) as rig:
+        for number in range(20):
+            await rig.client.notify("later" if number % 3 else "append", number)
+        await trio.sleep(1)
+        assert sample.started == list(range(20))
+
+
+@simulated
+async def test_a_worker_carries_no_deadline_over_to_its_next_call(fabric):
+    async def hurried(seconds):
+        with trio.move_on_after(1):
+            await rig.client.call("later", "hurried", seconds)
+
+    async with served(fabric, Sample().service, max_concurrency=1) as rig:
+        for seconds in 0.5, 2:
+            rig.nursery.start_soon(hurried, seconds)
+            await trio.sleep(0.1)
+            assert await rig.client.call("later", "patient", 10) == "patient"
+
+
+@simulated
 async def test_notifications_wait_for_a_server_that_is_far_behind(fabric):
     async with served(fabric, Sample().service, max_concurrency=1) as rig:
         sent = 0
