@@ -16,7 +16,8 @@ lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -shared -fPIC -o /dev/null _native/*.c
+	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -shared -fPIC -o /dev/null _native/*.c _native/bytes/*.c \
+		-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 quick: .venv/.dev
 	$(BIN)/pytest -m "not (lab or packaging or standin or netns)"
@@ -38,7 +39,7 @@ clean:
 	$(BIN)/pip install --quiet --upgrade "pip>=25.1"
 	touch $@
 
-.venv/.package: .venv/.pip pyproject.toml $(wildcard _native/*.*)
+.venv/.package: .venv/.pip pyproject.toml setup.py $(wildcard _native/*.* _native/bytes/*)
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

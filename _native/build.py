@@ -1,4 +1,4 @@
-"""Builds messenger._native. It needs a C compiler and nothing else."""
+"""Builds messenger._native, the RDMA transport's C. It needs a C compiler and nothing else."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,6 @@ from pathlib import Path
 from cffi import FFI
 
 HERE = Path(__file__).parent
-# What Python may call. These headers keep to the C that cffi can parse.
-PUBLIC_HEADERS = ["bytes.h", "rdma.h"]
 
 
 def files(pattern: str) -> list[str]:
@@ -15,11 +13,11 @@ def files(pattern: str) -> list[str]:
 
 
 builder = FFI()
-for header in PUBLIC_HEADERS:
-    builder.cdef(re.sub(r"^#.*", "", (HERE / header).read_text(), flags=re.MULTILINE))
+# rdma.h is what Python may call, so it keeps to the C that cffi can parse.
+builder.cdef(re.sub(r"^#.*", "", (HERE / "rdma.h").read_text(), flags=re.MULTILINE))
 builder.set_source(
     "messenger._native",
-    "\n".join(f'#include "{header}"' for header in PUBLIC_HEADERS),
+    '#include "rdma.h"',
     sources=files("*.c"),
     depends=files("*.h"),
     include_dirs=["_native"],

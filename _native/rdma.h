@@ -133,6 +133,7 @@ struct msgr_completion msgr_link_failure(struct msgr_link *link);
 
 int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool lend,
 		       struct msgr_region **region);
+uint64_t msgr_region_address(struct msgr_region *region);
 uint32_t msgr_region_key(struct msgr_region *region);
 /* A failure stops the link, and the memory stays pinned. */
 int msgr_region_free(struct msgr_link *link, struct msgr_region *region);

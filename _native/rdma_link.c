@@ -272,6 +272,19 @@ static bool is_safe_to_pin(const void *address, size_t size)
 	       ((uintptr_t)address | size) % sysconf(_SC_PAGESIZE) == 0;
 }
 
+/*
+ * A card may give a new region the key of one just freed, and a late WRITE would then land in it.
+ * So each loan gets addresses of its own. They keep the offset within a huge page, as cards need.
+ */
+static uint64_t next_address(struct msgr_link *link, void *address, size_t size)
+{
+	const uint64_t page = 2 << 20, span = 1ull << 46;
+	uint64_t start = span + link->lent % span + (uintptr_t)address % page;
+
+	link->lent += (size / page + 2) * page;
+	return start;
+}
+
 int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool lend,
 		       struct msgr_region **result)
 {
@@ -285,7 +298,13 @@ int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool 
 	region = malloc(sizeof(*region));
 	if (!region)
 		return -ENOMEM;
-	region->mr = msgr_ibv.reg_mr(link->pd, address, size, access);
+	if (lend && !link->iwarp) { /* siw ignores the address that it is given */
+		region->address = next_address(link, address, size);
+		region->mr = msgr_ibv.reg_mr_iova(link->pd, address, size, region->address, access);
+	} else {
+		region->address = (uintptr_t)address;
+		region->mr = msgr_ibv.reg_mr(link->pd, address, size, access);
+	}
 	if (!region->mr) {
 		int error = msgr_errno();
 
@@ -294,6 +313,11 @@ int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool 
 	}
 	*result = region;
 	return 0;
+}
+
+uint64_t msgr_region_address(struct msgr_region *region)
+{
+	return region->address;
 }
 
 uint32_t msgr_region_key(struct msgr_region *region)
@@ -307,9 +331,9 @@ int msgr_region_free(struct msgr_link *link, struct msgr_region *region)
 
 	if (link->generation != msgr_generation)
 		return 0;
-	error = unless_gone(msgr_ibv.dereg_mr(region->mr));
+	error = msgr_ibv.dereg_mr(region->mr);
 	free(region);
-	if (error)
+	if (error) /* even EIO, which may be one failed command on a card that lives */
 		msgr_link_stop(link);
-	return error;
+	return unless_gone(error);
 }

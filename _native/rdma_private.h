@@ -28,6 +28,8 @@ struct msgr_verbs {
 	struct ibv_pd *(*alloc_pd)(struct ibv_context *context);
 	int (*dealloc_pd)(struct ibv_pd *pd);
 	struct ibv_mr *(*reg_mr)(struct ibv_pd *pd, void *address, size_t size, int access);
+	struct ibv_mr *(*reg_mr_iova)(struct ibv_pd *pd, void *address, size_t size, uint64_t iova,
+				      int access);
 	int (*dereg_mr)(struct ibv_mr *mr);
 	struct ibv_comp_channel *(*create_comp_channel)(struct ibv_context *context);
 	int (*destroy_comp_channel)(struct ibv_comp_channel *channel);
@@ -72,6 +74,7 @@ struct msgr_device {
 
 struct msgr_region {
 	struct ibv_mr *mr;
+	uint64_t address; /* as the peer knows it */
 };
 
 enum {
@@ -104,6 +107,7 @@ struct msgr_link {
 	struct msgr_cm *cm;
 	uint8_t *pool; /* the ring, then the slots */
 	size_t pool_size;
+	uint64_t lent; /* how much address space its loans have used */
 
 	/* Sending. Counters of requests and of ring bytes run freely and wrap. */
 	uint32_t max_inline, peer_slot_size, peer_credits, credits;

@@ -34,6 +34,7 @@ static const struct msgr_symbol verbs[] = {
 	VERB(alloc_pd, "1.1"),
 	VERB(dealloc_pd, "1.1"),
 	VERB(reg_mr, "1.1"),
+	VERB(reg_mr_iova, "1.7"),
 	VERB(dereg_mr, "1.1"),
 	VERB(create_comp_channel, "1.0"),
 	VERB(destroy_comp_channel, "1.0"),

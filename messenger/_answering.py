@@ -9,7 +9,7 @@ import trio
 
 from ._greeting import Greeting
 from ._node import Node
-from ._paths import MOST_RAILS, Paths, field
+from ._paths import MOST_RAILS, TICKET_SIZE, Paths, field
 from ._statistics import Step
 from .fabric.inventory import Inventory
 from .fabric.offer import Offer, endpoint_from_wire
@@ -33,7 +33,7 @@ class Answerer(Paths):
         self, node: Node, peer: Hello, ours: Offer, theirs: Offer, doorway: Doorway | None
     ) -> None:
         """With no doorway, the connection was made to loopback and its offer never changes."""
-        super().__init__(node, peer, node.host.random(48), ours, theirs, dialler=False)
+        super().__init__(node, peer, node.host.random(TICKET_SIZE), ours, theirs, dialler=False)
         self._doorway = doorway
         self._attempts: dict[int, trio.CancelScope] = {}
 
@@ -53,7 +53,7 @@ class Answerer(Paths):
         handshake, link, number = greeting.handshake, greeting.link, field(request, "rail", int)
         proof = field(request, "proof", bytes)
         if greeting.peer.incarnation != self.terms.incarnation or not hmac.compare_digest(
-            proof, handshake.proof(self.ticket)
+            proof, handshake.proof(self.ticket, dialler=True)
         ):
             raise handshake.refuse(UNKNOWN)
         if len(self.engine.session.rails) >= MOST_RAILS:
@@ -64,8 +64,10 @@ class Answerer(Paths):
                 path = self._tcp_path(link, request.get("path"))
             except LinkError as error:
                 raise handshake.refuse(error.reason) from None
-        await greeting.say({}, 2 * mtu)
+        await greeting.say({"proof": handshake.proof(self.ticket, dialler=False)}, 2 * mtu)
         await greeting.listen()
+        if len(self.engine.session.rails) >= MOST_RAILS:  # others have joined meanwhile
+            raise LinkError(_TOO_MANY)
         self.attach(greeting, number, path, mtu)
 
     def _tcp_path(self, link: StreamLink, ends: object) -> Path:
@@ -139,6 +141,10 @@ class Answerer(Paths):
                 self.board.publish()
             case _:
                 super().on_told(message)
+
+    def is_usable(self) -> bool:
+        """A dialler that was cancelled in its handshake must leave us nothing to accept."""
+        return self.engine.session.heard and super().is_usable()
 
     def on_host_changed(self, former: Inventory) -> None:
         if self._doorway:

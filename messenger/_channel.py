@@ -18,7 +18,7 @@ from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 from ._codec import flat_view
 from ._engine import Engine
 from ._errors import BufferMismatch, ChannelBroken, ClosedError, CloseTimeout, EncodeError
-from ._memory import Buffer, snapshot
+from ._memory import Buffer, allocate, copy, snapshot
 from ._statistics import ChannelStatistics
 from ._stream import ChannelStream
 from ._tasks import Line
@@ -29,9 +29,8 @@ from .protocols.inbound import Incoming, Item
 from .protocols.outbound import Outgoing, Pin
 from .protocols.session import CLOSED
 
+RESERVED = "messenger."
 ABANDONED = Reason("channel_abandoned", "the channel was abandoned, not closed")
-END_GRACE = 5.0
-"""How long a close waits to tell a peer that already holds every message."""
 _LINGER = 0.25  # how long a large message waits for the next `receive_into`
 _RECALL = 1.0  # how long a cancelled `receive_into` lets writes that are under way finish
 
@@ -48,7 +47,8 @@ class Channel(trio.abc.Channel[Any]):
         self._inline = min(MAX_INLINE, terms.window - OVERHEAD, terms.max_message_size)
         self._senders, self._receivers = Line(), Line()
         self._progress: trio.Event | None = None
-        self._closed = self._reported = False
+        self._closed = False
+        self._reported = flow.name.startswith(RESERVED)  # our own layers do their own reporting
         flow.owner = self
 
     @property
@@ -64,7 +64,9 @@ class Channel(trio.abc.Channel[Any]):
 
     def statistics(self) -> ChannelStatistics:
         out = self._outbound
-        return ChannelStatistics(out.sent, out.acknowledged, out.credit, len(self._inbox))
+        return ChannelStatistics(
+            out.sent, out.acknowledged, out.credit + out.room, len(self._inbox)
+        )
 
     def as_stream(self) -> trio.abc.HalfCloseableStream:
         """The channel as a byte stream. Use one or the other from then on."""
@@ -82,6 +84,15 @@ class Channel(trio.abc.Channel[Any]):
         if self._progress is not None:
             self._progress.set()
             self._progress = None
+        if self._outbound.stopped and self._has_news() and len(self._engine.unreported) < 16:
+            self._engine.unreported[self._flow] = None
+
+    def _has_news(self) -> bool:
+        """Whether messages were lost, other than by the peer's choice, and no call has said so."""
+        out = self._outbound
+        if self._reported or out.stopped is None or out.acknowledged == out.sent:
+            return False
+        return out.stopped.code not in (channels.CLOSED.code, CLOSED.code)
 
     async def _until(self, done: Callable[[], object]) -> None:
         while not done():
@@ -91,6 +102,7 @@ class Channel(trio.abc.Channel[Any]):
 
     def _broken(self, reason: Reason) -> ChannelBroken:
         self._reported, out = True, self._outbound
+        self._engine.unreported.pop(self._flow, None)
         return self._engine.error(reason, out.acknowledged, out.sent - out.acknowledged)
 
     def _check_open(self) -> None:
@@ -105,17 +117,22 @@ class Channel(trio.abc.Channel[Any]):
         If it is cancelled, nothing is sent. Once it returns, the caller may change its buffers.
         """
         await checkpoint_if_cancelled()
-        if type(value) is bytes:
-            data: Any = value
-            kind = RAW
+        out = self._outbound
+        if type(value) is bytes and (cost := len(value) + OVERHEAD) <= out.room:
+            out.room -= cost
+            out.batch.append(value)
         else:
-            data, kind = self._codec.encode(value)
-            if type(data) is list:
+            data, kind = (value, RAW) if type(value) is bytes else self._codec.encode(value)
+            if isinstance(data, list):
                 return await self._send_in_turn(data, kind)
-        if len(data) > self._inline or self._senders.tasks or not self._outbound.push(data, kind):
-            return await self._send_in_turn([memoryview(data)], kind)
-        if not self._engine.flush_is_due:
-            self._engine.kick()
+            if (
+                len(data) > self._inline
+                or self._senders.tasks
+                or not self._engine.send(out, data, kind)
+            ):
+                return await self._send_in_turn([memoryview(data)], kind)
+            if out.batch:
+                out.reserve(self._inline)
         pace = self._pace
         if pace.clock() > pace.due:
             await pace.rest()
@@ -123,11 +140,15 @@ class Channel(trio.abc.Channel[Any]):
 
     def _push(self, data: bytes) -> bool:
         """Send at most `_inline` raw bytes, unless that would mean waiting. For our own layers."""
-        if self._senders.tasks or not self._outbound.push(data, RAW):
+        out = self._outbound
+        if (cost := len(data) + OVERHEAD) <= out.room:
+            out.room -= cost
+            out.batch.append(data)
+        elif self._senders.tasks or not self._engine.send(out, data, RAW):
             self._check_sendable()
             return False
-        if not self._engine.flush_is_due:
-            self._engine.kick()
+        else:
+            out.reserve(self._inline)
         return True
 
     async def send_from(self, buffer: Buffer, size: int | None = None) -> trio.Event:
@@ -173,7 +194,7 @@ class Channel(trio.abc.Channel[Any]):
                     released()
             else:
                 if pin is None:
-                    parts = [await snapshot(part) for part in parts]
+                    parts = await snapshot(parts)
                     self._check_sendable()
                 self._outbound.offer(Outgoing(parts, pin, released), kind)
         finally:
@@ -307,19 +328,27 @@ class Channel(trio.abc.Channel[Any]):
         self._engine.flush()
 
     async def _receive_in_turn(self) -> Any:
-        task, slept = self._receivers.join(), False
+        task = self._receivers.join()
         try:
             while not (self._receivers.tasks[0] is task and self._head_is_whole(None)):
-                await self._receivers.sleep(task)
-                slept = True
+                await self._await_input(task)
             message = self._consume(self._inbox.popleft())
         finally:
             self._receivers.leave(task)
-        if slept:
-            self._pace.renew()
-        elif self._pace.clock() > self._pace.due:
+        if self._pace.clock() > self._pace.due:
             await self._pace.rest()
         return message
+
+    async def _await_input(self, task: trio.lowlevel.Task) -> None:
+        """The first in line reads a large message itself, for as long as it keeps coming."""
+        pace = self._pace
+        if not (self._inbox and self._receivers.tasks[0] is task and self._engine.poll()):
+            await self._receivers.sleep(task)
+        elif pace.clock() > pace.due:
+            await checkpoint()
+        else:
+            return
+        pace.renew()
 
     def _head_is_whole(self, into: memoryview | None) -> bool:
         """Whether the next message is all here. Asks for it if need be, and raises at the end."""
@@ -359,13 +388,17 @@ class Channel(trio.abc.Channel[Any]):
             inbound.linger_until = math.inf
             while not self._head_is_whole(view):
                 head = self._inbox[0] if self._inbox else None
-                await self._receivers.sleep(task)
-            head = item = self._inbox.popleft()
-            if isinstance(item, Incoming) and item.borrowed:
-                item.parts, item.views, item.borrowed = [b""], [], False
-                size = item.size + len(self._consume(item))
+                await self._await_input(task)
+            head = self._inbox[0]
+            if isinstance(head, Incoming):
+                size = head.size
+                if not head.borrowed:
+                    await copy(view, head.views[0])
+                    self._check_open()
+                head.parts, head.views, head.borrowed = [b""], [], False
+                self._consume(self._inbox.popleft())
             else:
-                size = len(data := self._consume(item))
+                size = len(data := self._consume(self._inbox.popleft()))
                 view[:size] = data
         finally:
             if isinstance(head, Incoming) and head.borrowed:
@@ -383,7 +416,10 @@ class Channel(trio.abc.Channel[Any]):
         # To withdraw a loan while the peer writes to it would break the queue pair.
         with trio.move_on_after(_RECALL, shield=True):
             await self._until(lambda: not any(block.on_loan for block in incoming.blocks))
-        self._inbound.move(incoming)
+        part, view = allocate(incoming.size)
+        with trio.CancelScope(shield=True):
+            await copy(view, incoming.views[0][: (settled := incoming.settled)])
+        self._inbound.move(incoming, part, view, settled)
         self._engine.flush()
 
     # Closing
@@ -400,9 +436,10 @@ class Channel(trio.abc.Channel[Any]):
             await checkpoint_if_cancelled()
             self._close()
             self._hurry()
-            await self._await_delivery(
-                trio.current_time() + self._engine.node.settings.close_timeout
-            )
+            deadline = trio.current_time() + self._engine.node.settings.close_timeout
+            await self._await_messages(deadline)
+            self._report_loss()
+            await self._await_end(deadline)
         except BaseException:
             self._close(ABANDONED)
             raise
@@ -422,24 +459,32 @@ class Channel(trio.abc.Channel[Any]):
     def _close(self, failure: Reason | None = None) -> None:
         """Close without waiting. What was sent is still delivered while the connection lasts."""
         self._closed = True
+        self._reported |= failure is not None
         self._engine.channels.close(self._flow, failure)
         self._engine.flush_soon()
 
-    async def _await_delivery(self, deadline: float, grace: float = math.inf) -> None:
+    async def _await_messages(self, deadline: float) -> None:
         out = self._outbound
         with trio.move_on_at(deadline):
-            await self._until(lambda: out.acknowledged == out.sent or out.stopped)
-        if missing := out.sent - out.acknowledged:
-            if out.stopped is None:
-                detail = f"channel {self.name!r} was not delivered within close_timeout"
-                remedy = "Check that the peer is receiving, or raise close_timeout."
-                raise CloseTimeout(
-                    Reason("close_timeout", detail, remedy), out.acknowledged, missing
-                )
-            if out.stopped.code not in (channels.CLOSED.code, CLOSED.code) and not self._reported:
-                raise self._broken(out.stopped)
-        with trio.move_on_at(min(deadline, grace, trio.current_time() + END_GRACE)):
-            await self._until(lambda: out.finished)
+            return await self._until(lambda: out.acknowledged == out.sent or out.stopped)
+        raise self._too_slow()
+
+    async def _await_end(self, deadline: float) -> None:
+        def done() -> object:
+            return self._outbound.finished or self._outbound.stopped
+
+        if not (done() or await self._engine.see_off(deadline, lambda: self._until(done))):
+            raise self._too_slow()
+
+    def _too_slow(self) -> CloseTimeout:
+        detail = f"channel {self.name!r} was not delivered within close_timeout"
+        remedy = "Check that the peer is receiving, or raise close_timeout."
+        out, reason = self._outbound, Reason("close_timeout", detail, remedy)
+        return CloseTimeout(reason, out.acknowledged, out.sent - out.acknowledged)
+
+    def _report_loss(self) -> None:
+        if self._outbound.stopped and self._has_news():
+            raise self._broken(self._outbound.stopped)
 
 
 def _only(parts: tuple[bytes] | list[bytes]) -> Any:

@@ -8,18 +8,16 @@ extension value that holds its number.
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterable
 from typing import Any
 
 import msgpack
 
+from ._bytes import check_msgpack, is_plain
 from ._errors import DecodeError, EncodeError
-from ._native import lib
 from .protocols.frames import MAX_INLINE, MAX_PARTS, PACKED, RAW
 from .protocols.handshake import Hello
 
 _PART = 127  # then 1 and a part's number, or 0 and the user's own extension 127
-_SCALARS = frozenset({int, str, float, bool, type(None)})
 _PACKABLE = (dict, list, tuple, int, str, float, type(None), msgpack.Timestamp)
 _FAILURES = (TypeError, ValueError, OverflowError, BufferError, RecursionError)
 
@@ -31,25 +29,6 @@ def flat_view(buffer: Any) -> memoryview:
 
 def _new_packer() -> Any:
     return msgpack.Packer(buf_size=1024).pack
-
-
-def _is_plain(items: Iterable[Any], depth: int) -> bool:
-    """Whether msgpack can take these as they are, with no large copy."""
-    for item in items:
-        kind = type(item)
-        if kind in _SCALARS:
-            continue
-        if kind is bytes:
-            if len(item) > MAX_INLINE:
-                return False
-        elif kind is dict:
-            if item and not (depth and _is_plain(item.values(), depth - 1)):
-                return False
-        elif (kind is not list and kind is not tuple) or (
-            item and not (depth and _is_plain(item, depth - 1))
-        ):
-            return False
-    return True
 
 
 class Codec:
@@ -64,7 +43,7 @@ class Codec:
     def encode(self, message: object) -> tuple[bytes | list[memoryview], int]:
         """Encode anything but `bytes`: to `bytes`, or to views that may be the caller's memory."""
         try:
-            if _is_plain((message,), self._limits[0]):
+            if is_plain(message, self._limits[0], MAX_INLINE):
                 return self._packed(message), PACKED
             if not isinstance(message, _PACKABLE):
                 view = self._view(message)
@@ -112,9 +91,9 @@ class Codec:
         if isinstance(value, dict | list | tuple):
             if not depth:
                 raise EncodeError(self._too_deep())
-            items = value.values() if isinstance(value, dict) else value
-            if _is_plain(items, 0):
+            if is_plain(value, 1, MAX_INLINE):
                 return value
+            items = value.values() if isinstance(value, dict) else value
             lifted = [self._lift(item, parts, depth - 1, escape=escape) for item in items]
             return dict(zip(value, lifted, strict=True)) if isinstance(value, dict) else lifted
         if isinstance(value, _PACKABLE):
@@ -131,7 +110,7 @@ class Codec:
         )
 
     def _fault(self, data: bytes) -> str | None:
-        match -lib.msgr_msgpack_check(data, len(data), *self._limits):
+        match check_msgpack(data, *self._limits):
             case 0:
                 return None
             case errno.ELOOP:

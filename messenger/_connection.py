@@ -10,15 +10,14 @@ from typing import Self, final
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from ._channel import END_GRACE, Channel
-from ._errors import ChannelBroken, ClosedError, ConfigError
+from ._channel import RESERVED, Channel
+from ._errors import ClosedError, ConfigError
 from ._paths import Paths
 from ._statistics import ConnectionStatistics, Peer, RailEvent
 from .protocols.channels import Flow
 from .protocols.errors import Reason
 from .protocols.session import CLOSED
 
-RESERVED = "messenger."
 _Queue = tuple[trio.MemorySendChannel[Channel], trio.MemoryReceiveChannel[Channel]]
 
 
@@ -156,23 +155,22 @@ class Connection(trio.abc.AsyncResource):
         channels = self._shut(None)
         engine.session.ask_for_acknowledgement()
         engine.flush()
-        deadline, failures = trio.current_time() + engine.node.settings.close_timeout, []
+        deadline = trio.current_time() + engine.node.settings.close_timeout
         for channel in channels:
-            try:
-                await channel._await_delivery(deadline, grace=-math.inf)
-            except ChannelBroken as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
-        with trio.move_on_at(min(deadline, trio.current_time() + END_GRACE)):
-            for channel in channels:
-                await channel._await_delivery(math.inf)
+            await channel._await_messages(deadline)
+        for channel in channels:
+            await channel._await_end(deadline)
+            if not channel._outbound.finished and engine.session.peer_hung_up:
+                break
+        else:
             self._paths.board.closing = True
             engine.tell("close")
-            await engine.ended.wait()
+            await engine.see_off(deadline, engine.ended.wait)
         # A clean end of the connection is one of each channel, unless the peer knows better.
         if not any(each._outbound.was_reset and not each._outbound.finished for each in channels):
             engine.end(CLOSED)
+        for flow in list(engine.unreported):
+            flow.owner._report_loss()
 
     def _shut(self, failure: Reason | None) -> list[Channel]:
         """Refuse further use. Return the channels that this closed, or that are still closing."""
@@ -182,11 +180,10 @@ class Connection(trio.abc.AsyncResource):
         self._close_backlogs()
         channels: list[Channel] = [flow.owner for flow in engine.channels.flows.values()]
         for channel in channels:
-            if channel._closed:
-                channel._reported = True
-            elif failure:
+            if failure:
                 channel._closed = True
-            else:
+                channel._inbox.clear()
+            elif not channel._closed:
                 channel._close()
         engine.flush()
         return channels

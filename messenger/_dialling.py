@@ -10,10 +10,10 @@ import trio
 
 from ._board import Entry
 from ._connection import Connection
-from ._errors import ConfigError, ConnectError
-from ._greeting import Greeting
+from ._errors import ConnectError
+from ._greeting import Greeting, dial, need_secret
 from ._node import Node
-from ._paths import DIALLED, MOST_RAILS, Paths, field
+from ._paths import DIALLED, MOST_RAILS, TICKET_SIZE, Paths, field
 from ._probe import Probe, Restarted
 from ._statistics import Step
 from .fabric.address import Address, is_loopback
@@ -30,18 +30,11 @@ _STEADY = 10.0  # a rail that lives this long is not flapping
 _LONGEST_WAIT = 30.0
 
 
-def need_secret(doing: str) -> ConfigError:
-    return ConfigError(
-        f"{doing} goes beyond loopback, so it needs a secret. Give every host the same secret= "
-        "(`messenger keygen FILE` makes one), or on a network that you trust say insecure=True."
-    )
-
-
 async def connect(node: Node, address: Address, name: str | None) -> Connection:
     settings, paths = node.settings, None
     try:
         with trio.move_on_after(settings.connect_timeout):
-            trusting = settings.secret or settings.insecure
+            trusting = settings.may_leave_loopback
             if not trusting and not all(map(is_loopback, await node.host.resolve(address.host))):
                 raise need_secret(f"dialling {address}")
             paths = await _first_rail(node, address, name)
@@ -72,7 +65,7 @@ async def _first_rail(node: Node, address: Address, name: str | None) -> Dialler
     """Try each of our secrets in turn, since the peer may not have the newest yet."""
     choices = [[key] for key in node.keys] or [[]]
     while True:
-        keys, link = choices.pop(0), await node.host.dial(address.host, address.port)
+        keys, link = choices.pop(0), await dial(node, address)
         try:
             return await _introduce(node, address, name, link, keys)
         except BaseException as error:
@@ -95,6 +88,7 @@ async def _introduce(
         detail = f"{address} is {greeting.peer.name!r}, not {name!r}"
         raise Refused(Reason("wrong_peer", detail, "Check the address, or the name."))
     verdict = await greeting.request({"rail": 1, "offer": ours.to_wire()})
+    await trio.lowlevel.checkpoint_if_cancelled()  # the messenger may have closed
     paths = Dialler(node, greeting, verdict, ours, address, keys, loopback=loopback)
     Connection(paths)
     paths.adopt(greeting, 1, paths.dialled_path(link), raw=True)
@@ -149,6 +143,8 @@ class Dialler(Paths):
         self.doors = _doors(verdict.get("doors"))
         """The port at each of the peer's addresses."""
         ticket = field(verdict, "ticket", bytes)
+        if len(ticket) != TICKET_SIZE:
+            raise ProtocolError("the peer sent a malformed ticket")
         super().__init__(node, greeting.peer, ticket, ours, theirs, dialler=True)
         self.address, self.keys, self._loopback = address, keys, loopback
         self.unit = 1.0 + min(8 * greeting.rtt, 4.0)
@@ -225,7 +221,11 @@ class Dialler(Paths):
             else:
                 self.engine.end(restarted.reason)
         except (LinkError, Refused) as error:
-            if error.reason.code == "unknown_connection":
+            if (
+                isinstance(error, Refused)
+                and error.authentic
+                and error.reason.code == "unknown_connection"
+            ):
                 self.engine.end(error.reason)
             else:
                 await self._on_failure(probe, error.reason)
@@ -315,9 +315,19 @@ class Dialler(Paths):
     def set_offers(self, ours: Offer, theirs: Offer) -> None:
         if (ours, theirs) != (self.ours, self.theirs):
             super().set_offers(ours, theirs)
+            self._forget_the_oldest()
         for prospect in self._prospects.values():
             prospect.retry_at, prospect.failures = 0.0, min(prospect.failures, 3)
         self.review()
+
+    def _forget_the_oldest(self) -> None:
+        """Addresses come and go, and what we remember of them must not grow for ever."""
+        self._known = dict(list(self._known.items())[-MOST_RAILS // 2 :])
+        paths = [*self._known.values(), *self.ranked, *(e.path for e in self.board.live())]
+        keys, addresses = {None, *(p.key for p in paths)}, {p.remote.address for p in paths}
+        addresses.update(end.address for end in self.theirs.endpoints)
+        self._prospects = {key: each for key, each in self._prospects.items() if key in keys}
+        self.doors = {address: port for address, port in self.doors.items() if address in addresses}
 
     def on_told(self, message: list[Any]) -> None:
         match message:

@@ -7,6 +7,7 @@ task that waits for a message does so itself; each rail's own task covers the re
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
@@ -17,17 +18,17 @@ from ._errors import ChannelBroken, ConnectionLost, PeerRestarted
 from ._log import log
 from ._memory import allocate
 from ._node import Node
-from ._tasks import Line
+from ._pump import Pump
 from .protocols.channels import Channels, Flow, Limits
 from .protocols.errors import ProtocolError, Reason
 from .protocols.handshake import Hello
 from .protocols.health import Timeouts
+from .protocols.outbound import Outbound
 from .protocols.rail import Rail
-from .protocols.records import Body
-from .protocols.session import CLOSED, Dropped, Ended, Hastened, Session, Told, Write
-from .transports.link import Link, LinkError
+from .protocols.session import CLOSED, Dropped, Ended, Hastened, Session, Told
+from .transports.link import Link
 
-_READS_PER_TURN = 16
+_MOURNING = 5.0
 
 
 class Observer(Protocol):
@@ -58,6 +59,8 @@ class Engine:
         self.reason: Reason | None = None
         """Why the connection ended."""
         self.ended = trio.Event()
+        self.unreported: dict[Flow, None] = {}
+        """Some channels whose messages were lost, and whose users have not been told."""
         self.flush_is_due = False
         self._corked = False
         self._scopes: set[trio.CancelScope] = set()
@@ -101,6 +104,23 @@ class Engine:
             self._corked = True
             self.flush()
 
+    def send(self, outbound: Outbound, data: bytes, kind: int) -> bool:
+        """Commit a small message, as `Outbound.push` and then `kick` would."""
+        session = self.session
+        if not (self._corked or self.flush_is_due) and (
+            record := session.transmit_alone(outbound, data, kind, self._now())
+        ):
+            self._corked = True
+            record[0].owner.send(record[1], record[2], None)
+            if session.events:
+                self.flush()
+            return True
+        if not outbound.push(data, kind):
+            return False
+        if not self.flush_is_due:
+            self.kick()
+        return True
+
     def flush_soon(self) -> None:
         if not self.flush_is_due:
             self.flush_is_due = True
@@ -120,15 +140,13 @@ class Engine:
                 rail, head, body, write = record
                 rail.owner.send(head, body, write)
             if changed:
-                for flow in changed:
-                    if flow.owner is None:
-                        self.on_opened(flow)
-                    else:
-                        flow.owner._wake()
-                changed.clear()
+                self._wake_channels()
             if not session.events:
                 return
-            self._handle(session.events.pop(0))
+            try:
+                self._handle(session.events.pop(0))
+            except Exception as error:
+                self.fail(error)
 
     def _handle(self, event: object) -> None:
         if self.reason and not isinstance(event, Dropped):
@@ -143,27 +161,40 @@ class Engine:
             case Ended(reason):
                 self.end(reason)
             case Told(message):
-                try:
-                    self._observer.on_told(message)
-                except Exception as error:
-                    self.fail(error)
+                self._observer.on_told(message)
             case _:
+                for rail in self.session.rails:
+                    if rail.stalled is not None:
+                        rail.owner.let_go()
                 self._observer.on_rerouted()
 
-    def poll(self) -> None:
-        """A task is about to wait for input. Write what is queued, and look for the answer."""
+    def poll(self) -> bool:
+        """A task is about to wait for input. Write what is queued, and say if anything comes."""
         self._corked = False
         if self.flush_is_due:
             self.flush()
-        if not self._read_carriers():
-            self.node.pace.spin(self._read_carriers)
+            if self.reason:
+                return True
+        return self._read_carriers() or self.node.pace.spin(self._read_carriers)
 
     def _read_carriers(self) -> bool:
-        for rail in self.session.carriers:
+        session = self.session
+        for rail in session.carriers:
             if rail.owner.read():
-                self.flush()
+                if session.has_work():
+                    self.flush()
+                else:
+                    self._wake_channels()
                 return True
         return False
+
+    def _wake_channels(self) -> None:
+        for flow in self.channels.changed:
+            if flow.owner is None:
+                self.on_opened(flow)
+            else:
+                flow.owner._wake()
+        self.channels.changed.clear()
 
     def _tick(self) -> None:
         session = self.session
@@ -172,10 +203,14 @@ class Engine:
                 rail.owner.read()
         if not self.reason:
             session.heartbeat = self.node.heartbeat
-            session.tick(self._now())
+            try:
+                session.tick(self._now())
+            except Exception as error:
+                return self.fail(error)
             self._corked = False
             self.flush()
             self.node.timer.set(self._tick, session.deadline)
+        return None
 
     def fail(self, error: Exception) -> None:
         if isinstance(error, ProtocolError):
@@ -191,107 +226,36 @@ class Engine:
         if self.reason:
             return
         self.reason, rails = reason, self.session.rails
-        for rail, head, body, _ in self.session.end(reason, self._now()):
-            rail.owner.send(head, body, None)
-        for rail in rails:
-            rail.owner.close()
         for scope in self._scopes:
             scope.cancel()
+        for rail in rails:
+            rail.owner.let_go()
+        for rail, head, body, _ in self.session.end(reason, self._now()):
+            if os.getpid() == self.node.pid:
+                rail.owner.part(head + body)
+            else:  # a forked child must not speak for its parent, or use its nonces
+                rail.owner.close()
         self.node.timer.set(self._tick, math.inf)
         self.flush()
         self.ended.set()
         self._observer.on_ended(reason)
+
+    async def see_off(self, deadline: float, wait: Callable[[], Awaitable[object]]) -> bool:
+        """Wait for the end of a close. Return False if the deadline passes first.
+
+        A peer that seems to have died is given only a few seconds, since it holds every message.
+        """
+        with trio.move_on_at(deadline):
+            while True:
+                with trio.move_on_after(_MOURNING):
+                    await wait()
+                    return True
+                if self.session.peer_hung_up:
+                    return True
+        return False
 
     def error(self, reason: Reason, acknowledged: int = 0, in_doubt: int = 0) -> ChannelBroken:
         if reason is not self.reason or reason.code == CLOSED.code:
             return ChannelBroken(reason, acknowledged, in_doubt)
         kind = PeerRestarted if reason.code == "peer_restarted" else ConnectionLost
         return kind(reason, acknowledged, in_doubt)
-
-
-class Pump:
-    """Joins a rail to its link."""
-
-    def __init__(self, engine: Engine, rail: Rail, link: Link) -> None:
-        self._engine, self._rail, self._link = engine, rail, link
-        self._session, self._reader, self._now = engine.session, rail.reader, engine.node.now
-        self._unsent: tuple[bytes, Body, Write | None] | None = None
-        self._writer: Line | None = None
-        self._open = True
-
-    def send(self, head: bytes, body: Body, write: Write | None) -> None:
-        try:
-            if write is None or write[0].view is None or self._link.write(*write[1]):
-                sent = self._link.send(head, body) - len(head)
-                if sent == len(body):
-                    return
-                write = None
-                head, body = (head[sent:], body) if sent < 0 else (b"", memoryview(body)[sent:])
-        except LinkError as error:
-            # The peer's last words may be waiting to be read, and they say more than this does.
-            self._rail.blocked = True
-            self._engine.node.pace.soon(lambda: self._drain_and_drop(reason))
-            reason = error.reason
-            return
-        self._unsent, self._rail.blocked = (head, body, write), True
-        if self._writer:
-            self._writer.wake()
-        elif not self._engine.reason:
-            self._writer = Line()
-            self._engine.spawn(self._keep_writing, self._writer)
-
-    def _drain_and_drop(self, reason: Reason) -> None:
-        for _ in range(_READS_PER_TURN):
-            self.read()
-        self._engine.drop_rail(self._rail, reason)
-        self._engine.flush()
-
-    async def _keep_writing(self, line: Line) -> None:
-        task = line.join()
-        while self._open:
-            if self._unsent is None:
-                await line.sleep(task)
-                continue
-            try:
-                await self._link.wait_writable()
-            except LinkError:
-                await trio.lowlevel.checkpoint()  # `send` will meet it too
-            if self._unsent:
-                unsent, self._unsent, self._rail.blocked = self._unsent, None, False
-                self.send(*unsent)
-                del unsent
-                self._engine.flush()
-
-    def read(self) -> int:
-        """Read once, and return how many bytes came, or -1 if the rail failed. Then `flush`."""
-        try:
-            count = self._link.receive_into(self._reader.room)
-            if count and not self._rail.dropped:
-                self._session.receive(self._rail, count, self._now())
-        except LinkError as error:
-            self._engine.drop_rail(self._rail, error.reason)
-            return -1
-        except Exception as error:
-            self._engine.fail(error)
-            return -1
-        return count
-
-    async def keep_reading(self) -> None:
-        engine, changed = self._engine, self._engine.channels.changed
-        while self._open:
-            try:
-                await self._link.wait_readable()
-            except LinkError:
-                await trio.lowlevel.checkpoint()  # `read` will meet it too
-            for _ in range(_READS_PER_TURN):
-                if self.read() <= 0 or changed:
-                    break
-            engine.flush()
-
-    def close(self) -> None:
-        if self._open:
-            self._open, self._unsent = False, None
-            self._engine.node.rail_count -= 1
-            self._link.close()
-            if self._writer:
-                self._writer.wake()

@@ -7,13 +7,31 @@ from typing import Any
 
 import trio
 
-from ._memory import crc32c
+from ._bytes import crc32c
+from ._errors import ConfigError
 from ._node import Node
-from .protocols.errors import ProtocolError
+from .fabric.address import Address, is_loopback
+from .protocols.errors import ProtocolError, Reason
 from .protocols.handshake import Handshake, Hello, Refused
 from .protocols.rail import Rail, Tier
 from .protocols.records import ChecksumSeal, CipherSeal, Seal
 from .transports.link import Link, LinkError, StreamLink
+
+
+def need_secret(doing: str) -> ConfigError:
+    return ConfigError(
+        f"{doing} goes beyond loopback, so it needs a secret. Give every host the same secret= "
+        "(`messenger keygen FILE` makes one), or on a network that you trust say insecure=True."
+    )
+
+
+async def dial(node: Node, address: Address) -> StreamLink:
+    """Dial the user's address. Its name may not resolve as it did when that was checked."""
+    link = await node.host.dial(address.host, address.port)
+    if not (node.settings.may_leave_loopback or is_loopback(link.remote[0])):
+        link.close()
+        raise LinkError(Reason("secret_missing", str(need_secret(f"dialling {address}"))))
+    return link
 
 
 class Greeting:
@@ -25,13 +43,12 @@ class Greeting:
         self._node, self.link = node, link
         self.handshake: Handshake = node.handshake(keys)
         self.rtt = 0.0
-        self.heard = False
-        """Whether the other end has sent a first message that fits our key."""
+        self.source = link.remote[0] if isinstance(link, StreamLink) else None
 
     async def begin(self) -> None:
         """The dialler's first round trip, which is small."""
         answer = await self._round_trip(self.handshake.greet())
-        self.peer, self.heard = self.handshake.hear_answer(answer), True
+        self.peer = self.handshake.hear_answer(answer)
 
     async def request(self, fields: dict[str, Any], pad_to: int = 0) -> dict[str, Any]:
         await self.say(fields | {"hello": asdict(self._node.hello)}, pad_to)
@@ -40,7 +57,6 @@ class Greeting:
     async def hear_request(self) -> dict[str, Any]:
         """The listener's side of `begin` and `request`. After this the peer is authenticated."""
         answer = self.handshake.answer(await self._read())
-        self.heard = True
         request = self.handshake.unseal(await self._round_trip(answer))
         self.peer = Hello.from_wire(request.get("hello"))
         return request

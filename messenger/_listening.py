@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import Any
 
 import trio
@@ -16,7 +17,7 @@ from ._paths import field
 from .fabric.address import Address, is_loopback
 from .fabric.offer import Offer
 from .protocols.errors import ProtocolError, Reason
-from .protocols.handshake import Refused
+from .protocols.handshake import Refused, refusal
 from .transports.link import LinkError, Listener, StreamLink
 
 
@@ -28,7 +29,6 @@ class Doorway:
         self._opening = trio.Lock()
         self._handshakes: dict[Greeting, trio.CancelScope] = {}  # oldest first
         self._pending = 0
-        self._closing = False
         self._scopes: dict[Listener, trio.CancelScope] = {}
         self._announce, self.arrivals = trio.open_memory_channel[Connection](math.inf)
         self._serve(listener)
@@ -44,7 +44,6 @@ class Doorway:
     def refuse_newcomers(self) -> None:
         """Rails may still join, so that connections can finish closing."""
         self._announce.close()
-        self._closing = True
 
     def close(self) -> None:
         self.refuse_newcomers()
@@ -106,9 +105,10 @@ class Doorway:
                 )
 
     def _evict(self) -> bool:
-        """Make room by dropping the oldest handshake, and before any other one that is silent."""
-        silent = (greeting for greeting in self._handshakes if not greeting.heard)
-        victim = next(silent, None) or next(iter(self._handshakes), None)
+        """Make room by dropping the oldest handshake of the address that has most."""
+        sources = Counter(greeting.source for greeting in self._handshakes)
+        most = max(sources.values(), default=0)
+        victim = next((each for each in self._handshakes if sources[each.source] == most), None)
         if victim:
             self._handshakes.pop(victim).cancel()
         return victim is not None
@@ -125,9 +125,7 @@ class Doorway:
                     await self._admit(greeting, request, link)
                 done = True
             if not done:
-                detail = "its handshake took too long, or made way for newer ones"
-                remedy = "If it is a real peer, raise handshake_timeout or max_handshakes."
-                self._log(link.remote[0], Reason("handshake_timeout", detail, remedy))
+                raise refusal("handshake_timeout")
         except ProtocolError as error:
             greeting.send_refusal(error)
             malformed = Reason("protocol_error", str(error))
@@ -142,11 +140,11 @@ class Doorway:
                 link.close()
 
     def _log(self, who: str, reason: Reason) -> None:
-        level = self._node.repeats.level((who, reason))
+        level = self._node.repeats.level((who, reason.code, reason.detail[:25]))
         log.log(level, "%s: refused %s: %s", self._node.name, who, reason)
 
     async def _join(self, greeting: Greeting, request: dict[str, Any]) -> None:
-        paths = self._node.connections.get(b"\0" + field(request, "connection", bytes))
+        paths = self._node.connections.get(field(request, "connection", bytes))
         if not isinstance(paths, Answerer):
             raise greeting.handshake.refuse(UNKNOWN)
         await paths.join(greeting, request)
@@ -157,6 +155,7 @@ class Doorway:
         if loopback := is_loopback(link.local[0]):
             ours, doors = await node.survey.loopback_offer(), dict[str, int]()
         else:
+            await node.survey.start()
             ours, doors = await self.offer()
         if excess := self._excess():
             raise greeting.handshake.refuse(excess)
@@ -174,7 +173,7 @@ class Doorway:
 
     def _excess(self) -> Reason | None:
         node, settings = self._node, self._node.settings
-        if self._closing:
+        if self._node.closing:
             return Reason("refused", f"{node.name} is shutting down", "Try again when it is back.")
         if self._pending + self.arrivals.statistics().current_buffer_used >= settings.backlog:
             detail = f"{node.name} has {settings.backlog} connections that it has not accepted"
@@ -185,5 +184,5 @@ class Doorway:
         if not paths.settled.is_set():
             await paths.settled.wait()
         self._pending -= 1
-        if paths.was_usable and not self._closing:
+        if paths.was_usable and not self._node.closing:
             self._announce.send_nowait(paths.connection)

@@ -2,25 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 from typing import final
 from weakref import WeakKeyDictionary
 
 import trio
 
-from ._native import ffi, lib
+from ._bytes import new_bytes
+from ._native import ffi
 from .protocols.frames import BLOCK
 from .protocols.rail import Rail, Region
-
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
-_crc32c, _pointer = lib.msgr_crc32c, ffi.from_buffer
-
-
-def crc32c(data: bytes | memoryview) -> int:
-    return _crc32c(data if type(data) is bytes else _pointer(data), len(data))  # type: ignore[no-any-return]
 
 
 def allocate(size: int) -> tuple[bytes, memoryview]:
@@ -28,20 +19,31 @@ def allocate(size: int) -> tuple[bytes, memoryview]:
 
     This is how C code builds one, and it spares a large message its last copy.
     """
-    data: bytes = _new_bytes(None, size)
-    return data, memoryview(ffi.buffer(_pointer(data)))
+    data = new_bytes(size)
+    return data, memoryview(ffi.buffer(ffi.from_buffer(data)))
 
 
-async def snapshot(view: memoryview) -> memoryview:
-    """A copy of memory that its owner may change, made without holding up other tasks."""
-    if type(view.obj) is bytes:
-        return view
-    data, target = allocate(len(view))
-    for start in range(0, len(view), BLOCK):
+async def copy(target: memoryview, source: memoryview) -> None:
+    """Copy a slice at a time, so as not to hold up other tasks."""
+    for start in range(0, len(source), BLOCK):
         if start:
             await trio.lowlevel.checkpoint()
-        target[start : start + BLOCK] = view[start : start + BLOCK]
-    return memoryview(data)
+        piece = source[start : start + BLOCK]
+        target[start : start + len(piece)] = piece
+
+
+async def snapshot(parts: list[memoryview]) -> list[memoryview]:
+    """The same, with copies of those that their owners may change."""
+    frozen, copied = parts[:], 0
+    for number, part in enumerate(parts):
+        if type(part.obj) is not bytes:
+            if copied >= BLOCK:
+                copied = 0
+                await trio.lowlevel.checkpoint()
+            data, target = allocate(len(part))
+            await copy(target, part)
+            frozen[number], copied = memoryview(data), copied + len(part)
+    return frozen
 
 
 @final

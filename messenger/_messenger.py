@@ -12,6 +12,7 @@ from . import _dialling
 from ._config import load
 from ._connection import Connection, check_name
 from ._errors import ChannelBroken, ClosedError, ConfigError, ConnectError
+from ._greeting import need_secret
 from ._host import Host, Linux
 from ._listening import Doorway
 from ._log import log
@@ -64,7 +65,7 @@ async def open_on(host: Host, name: str, settings: Settings) -> AsyncIterator[Me
             why = f"it stopped with {type(error).__name__}"
             raise
         finally:
-            messenger._abort(why)
+            await messenger._abort(why)
 
 
 @final
@@ -76,7 +77,7 @@ class Messenger:
         self._doorway: Doorway | None = None
         self._address: str | None = None
         self._closed = False
-        self._dialling = 0
+        self._dialling: list[trio.CancelScope] = []
         node.survey.link_lost, node.survey.changed = self._on_link_lost, self._on_host_changed
 
     @property
@@ -97,12 +98,11 @@ class Messenger:
 
     async def _start(self) -> None:
         node, settings, listen = self._node, self._node.settings, self._node.settings.listen
-        trusting = bool(settings.secret or settings.insecure)
-        beyond_loopback = trusting
+        beyond_loopback = trusting = settings.may_leave_loopback
         if listen:
             beyond_loopback = not all(map(is_loopback, await node.host.resolve(listen.host)))
             if beyond_loopback and not trusting:
-                raise _dialling.need_secret(f"listening on {listen}")
+                raise need_secret(f"listening on {listen}")
         selectors = settings.rails + (listen.selectors if listen else ())
         if beyond_loopback or selectors or settings.rdma == "require":
             await node.survey.start()
@@ -113,6 +113,9 @@ class Messenger:
             except (OSError, UnicodeError) as error:
                 cure = "Choose a free port, and an address that this host has."
                 raise ConfigError(f"cannot listen on {listen}: {error}. {cure}") from error
+            if not (trusting or is_loopback(listener.address[0])):  # a name may resolve anew
+                listener.close()
+                raise need_secret(f"listening on {listen}")
             self._doorway = Doorway(node, listener, listen)
             self._address = str(Address(*listener.address))
 
@@ -121,17 +124,21 @@ class Messenger:
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_open()
         node, target = self._node, parse_address(address)
-        if target.selectors:
-            await node.survey.start()
-            rdma = "off" if node.settings.rdma == "off" else "prefer"
-            node.survey.note(*check_selectors(node.survey.inventory, target.selectors, rdma=rdma))
-        if excess := node.excess(self._dialling):
+        if excess := node.excess(len(self._dialling)):
             raise ConnectError(excess)
-        self._dialling += 1
-        try:
-            return await _dialling.connect(node, target, name)
-        finally:
-            self._dialling -= 1
+        with trio.CancelScope() as scope:
+            self._dialling.append(scope)
+            try:
+                if target.selectors:
+                    await node.survey.start()
+                    rdma = "off" if node.settings.rdma == "off" else "prefer"
+                    node.survey.note(
+                        *check_selectors(node.survey.inventory, target.selectors, rdma=rdma)
+                    )
+                return await _dialling.connect(node, target, name)
+            finally:
+                self._dialling.remove(scope)
+        raise ClosedError(f"messenger {self.name!r} was closed while it dialled")
 
     async def accept(self) -> Connection:
         """The next connection that a peer has made."""
@@ -213,17 +220,27 @@ class Messenger:
                     "%s: closing the connection to %s: %s", self.name, connection.peer.name, error
                 )
 
-        self._closed = True
-        if self._doorway:
-            self._doorway.refuse_newcomers()
+        self._refuse_newcomers()
         async with trio.open_nursery() as nursery:
             for paths in self._node.connections.values():
                 nursery.start_soon(close, paths.connection)
 
-    def _abort(self, why: str) -> None:
-        self._closed = True
+    def _refuse_newcomers(self) -> None:
+        self._closed = self._node.closing = True
+        for scope in self._dialling:
+            scope.cancel()
+        if self._doorway:
+            self._doorway.refuse_newcomers()
+
+    async def _abort(self, why: str) -> None:
+        self._refuse_newcomers()
         if self._doorway:
             self._doorway.close()
         for paths in list(self._node.connections.values()):
             paths.connection._abort(why)
-        self._node.close()
+        try:
+            with trio.CancelScope(shield=True):  # each is brief, by its own deadline
+                for parted in list(self._node.partings):
+                    await parted.wait()
+        finally:
+            self._node.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,10 @@ class Node:
         )
         self.keys = [key_of(secret) for secret in settings.secret]
         self.connections: dict[bytes, Paths] = {}
+        self.closing = False
+        self.partings: list[trio.Event] = []
+        """Links of ended connections that still have their last words to deliver."""
+        self.pid = os.getpid()
         self.rail_count = 0
         self.retired = Tally()
         self.drained: set[str] = set()

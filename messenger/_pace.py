@@ -7,6 +7,7 @@ polls for a moment, as long as that keeps paying.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 
 import trio
@@ -14,18 +15,22 @@ import trio
 from ._tasks import Line
 
 _SLICE = 500e-6
-_MOST_SKIPPED = 1024
+_FORGIVEN = 6  # a peer that was asleep is slow once or twice, and then spins too
+_MOST_MISSES = _FORGIVEN + 12
 
 
 class Pace:
-    __slots__ = ("_chores", "_line", "_penalty", "_skips", "_spin", "clock", "due")
+    __slots__ = ("_chores", "_line", "_misses", "_runnable", "_skips", "_spin", "clock", "due")
 
     def __init__(self, clock: Callable[[], float], spin: float) -> None:
         self.clock = clock
         self.due = 0.0
         """Call `rest` once `clock()` has passed this."""
         self._spin = spin
-        self._skips = self._penalty = 0
+        self._skips = self._misses = 0
+        # `current_statistics` would tell us, but takes time in proportion to open descriptors.
+        runner = getattr(trio.lowlevel.current_task(), "_runner", None)
+        self._runnable = getattr(runner, "runq", ())
         self._chores: list[Callable[[], None]] = []
         self._line = Line()
 
@@ -37,18 +42,22 @@ class Pace:
         """The caller has just been through the scheduler."""
         self.due = self.clock() + _SLICE
 
-    def spin(self, poll: Callable[[], bool]) -> None:
+    def spin(self, poll: Callable[[], bool]) -> bool:
         """Call `poll` until it finds something, or for as long as is worth it."""
-        if self._skips:
-            self._skips -= 1
-        elif self._spin and not trio.lowlevel.current_statistics().tasks_runnable:
-            clock = self.clock
-            give_up = clock() + self._spin
-            while not poll():
-                if clock() > give_up:
-                    self._skips = self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
-                    return
-            self._penalty -= (self._penalty + 7) // 8
+        if self._skips or self._runnable or not self._spin:
+            self._skips -= self._skips > 0
+            return False
+        clock, found = self.clock, False
+        give_up = clock() + self._spin
+        while not found and clock() < give_up:
+            os.sched_yield()  # the peer may be waiting for this very core
+            found = poll()
+        if clock() < give_up:
+            self._misses -= self._misses > 0
+        else:
+            self._misses = min(self._misses + 2, _MOST_MISSES)
+            self._skips = 1 << self._misses >> _FORGIVEN
+        return found
 
     def soon(self, chore: Callable[[], None]) -> None:
         """Call it once the tasks that are now runnable have run."""

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 DIALLED = "dialled"
 """The slot of the path that the user dialled, where it is none of the offered pairs."""
 MOST_RAILS = 64
+TICKET_SIZE = 48
 
 
 def field(message: dict[str, Any], key: str, kind: type[Any]) -> Any:
@@ -55,8 +56,8 @@ class Paths:
         self.when_ended: list[Callable[[], None]] = []
         self.ours, self.theirs = ours, theirs
         self._rank()
-        # Apart, because a messenger may dial itself.
-        self._key = bytes([dialler]) + ticket[:16]
+        # Only a listener looks a connection up, and a dialler did not choose the ticket.
+        self._key = node.host.random(17) if dialler else ticket[:16]
         node.connections[self._key] = self
 
     def _rank(self) -> None:
@@ -195,9 +196,12 @@ class Paths:
     def on_lost(self, entry: Entry, reason: Reason) -> None:
         self.board.lower(entry, reason)
 
+    def is_usable(self) -> bool:
+        return bool(self.engine.session.carriers)
+
     def on_rerouted(self) -> None:
         self.board.publish()
-        if self.engine.session.carriers:
+        if self.is_usable():
             self.was_usable = True
             self.settled.set()
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import hmac
 import math
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from ._errors import Explained
-from ._greeting import Greeting
+from ._greeting import Greeting, dial
+from ._paths import field
 from ._statistics import Step
 from ._tasks import open_background
 from .fabric.offer import endpoint_to_wire
@@ -98,7 +100,7 @@ class Probe:
     async def _connect(self) -> Link:
         paths, path, host = self._paths, self.path, self._node.host
         if path is None:
-            return await host.dial(paths.address.host, paths.address.port)
+            return await dial(self._node, paths.address)
         if self.mtu is None:
             port = paths.doors.get(path.remote.address, paths.address.port)
             return await host.dial(path.remote.address, port, path.local)
@@ -117,7 +119,8 @@ class Probe:
     async def _greet(self, link: Link) -> None:
         paths, path = self._paths, self.path
         self.step = "probe"
-        greeting = await self._begin(link)
+        greeting = Greeting(self._node, link, self._keys())
+        await greeting.begin()
         known, met = paths.terms, greeting.peer
         if met.incarnation != known.incarnation:
             if path is None or met.name == known.name:
@@ -127,10 +130,13 @@ class Probe:
         request = {
             "rail": self.number,
             "connection": paths.ticket[:16],
-            "proof": greeting.handshake.proof(paths.ticket),
+            "proof": greeting.handshake.proof(paths.ticket, dialler=True),
             "path": path and [endpoint_to_wire(path.local), endpoint_to_wire(path.remote)],
         }
-        await greeting.request(request, 2 * (self.mtu or 0))
+        verdict = await greeting.request(request, 2 * (self.mtu or 0))
+        expected = greeting.handshake.proof(paths.ticket, dialler=False)
+        if not hmac.compare_digest(field(verdict, "proof", bytes), expected):
+            raise Refused(_stranger(known, met))
         await greeting.say({})  # the listener cannot know otherwise that its answer crossed
         if path is None:
             assert isinstance(link, StreamLink)
@@ -138,15 +144,9 @@ class Probe:
         else:
             paths.adopt(greeting, self.number, path, self.mtu, raw=False)
 
-    async def _begin(self, link: Link) -> Greeting:
-        paths = self._paths
-        greeting = Greeting(self._node, link, paths.keys)
-        try:
-            await greeting.begin()
-        except Refused as refused:
-            # A peer that has restarted with other secrets can be recognised only under those.
-            if refused.reason.code == "wrong_secret" and paths.keys:
-                keys = self._node.keys
-                paths.keys = [keys[(keys.index(paths.keys[0]) + 1) % len(keys)]]
-            raise
-        return greeting
+    def _keys(self) -> list[bytes]:
+        """The key that has worked. But a peer that has restarted may now have only another."""
+        ours, known = self._node.keys, self._paths.keys
+        if self._paths.engine.session.rails or not known:
+            return known
+        return [ours[(ours.index(known[0]) + self.prospect.failures) % len(ours)]]

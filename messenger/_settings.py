@@ -49,10 +49,14 @@ class Settings:
     peer_timeout: float = 20.0
     rail_timeout: float = 2.0
     heartbeat: float = 1.0
-    spin: float = 100e-6
+    spin: float = 500e-6
 
     status: bool = True
     status_dir: Path | None = None
+
+    @property
+    def may_leave_loopback(self) -> bool:
+        return bool(self.secret or self.insecure)
 
 
 class Options(TypedDict, total=False):
@@ -138,7 +142,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_connections": count,
     "backlog": count,
     "max_handshakes": count,
-    "max_handshake_size": partial(size, least=256, most=GIB),
+    "max_handshake_size": partial(size, least=16 * KIB, most=GIB),
     "max_registered": partial(size, least=0),
     "connect_timeout": seconds,
     "handshake_timeout": partial(seconds, most=_DAY),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import TracebackType
 from typing import TYPE_CHECKING
 
 import trio
@@ -73,3 +74,11 @@ class ChannelStream(trio.abc.HalfCloseableStream):
 
     async def aclose(self) -> None:
         await self._channel.aclose()
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        await self._channel.__aexit__(exc_type, exc_value, traceback)

@@ -38,6 +38,8 @@ async def open_background() -> AsyncIterator[trio.Nursery]:
     except* trio.Cancelled:
         if failure is None:
             raise
+    except* KeyboardInterrupt:  # it happened to land in one of our tasks
+        failure = KeyboardInterrupt()
     if failure is not None:
         try:
             raise failure

@@ -19,7 +19,7 @@ from __future__ import annotations
 import hmac
 import struct
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Final
 
 from . import frames
@@ -41,9 +41,11 @@ _UNAUTHENTICATED_SIZE = 4096
 class Refused(ProtocolError):
     """The handshake cannot go on. Send `reply`, if there is one, and close."""
 
-    def __init__(self, reason: Reason, reply: bytes = b"") -> None:
+    def __init__(self, reason: Reason, reply: bytes = b"", *, authentic: bool = False) -> None:
         super().__init__(reason)
         self.reason, self.reply = reason, reply
+        self.authentic = authentic
+        """Whether the peer's key vouches for it. Anyone on the path could have sent another."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,8 +104,33 @@ def _envelope(flag: int, payload: bytes) -> bytes:
     return ENVELOPE.pack(_MAGIC, VERSION, flag, len(payload)) + payload
 
 
-def _refuse(reason: Reason) -> Refused:
-    return Refused(reason, _envelope(_REFUSAL, frames.pack(reason.to_wire())))
+# Anyone can send a refusal in the clear, so it holds only a code, and the words are our own.
+_SAME_SECRET = "Give both ends the same secret."
+_REFUSALS = {
+    reason.code: reason
+    for reason in [
+        Reason("wrong_secret", "the ends have no secret in common", _SAME_SECRET),
+        Reason("secret_missing", "one end has a secret and the other has none", _SAME_SECRET),
+        Reason("wrong_version", "the ends speak different wire versions", "Upgrade the older."),
+        Reason(
+            "handshake_too_large",
+            "a handshake message is over the limit",
+            "Narrow rails=, or raise max_handshake_size.",
+        ),
+        Reason(
+            "handshake_timeout",
+            "the handshake took too long, or made way for newer ones",
+            "If the dialler is a real peer, raise handshake_timeout or max_handshakes.",
+        ),
+    ]
+}
+
+
+def refusal(code: str, detail: str = "") -> Refused:
+    reason = _REFUSALS[code]
+    return Refused(
+        replace(reason, detail=detail or reason.detail), _envelope(_REFUSAL, code.encode())
+    )
 
 
 def _foreign(start: bytes) -> Refused:
@@ -133,7 +160,7 @@ class Handshake:
         self._prologue = _envelope(self._flag, b"")[:8]
         self._noise: Noise | None = None
         self._ciphers: tuple[Cipher, Cipher] | None = None
-        self._buffer = b""
+        self._buffer = bytearray()
         self._their_flag: int | None = None
         self.wanted = ENVELOPE.size
 
@@ -143,32 +170,31 @@ class Handshake:
         self.wanted -= len(data)
         if self._their_flag is None:
             if len(self._buffer) >= len(_MAGIC) and not self._buffer.startswith(_MAGIC):
-                raise _foreign(self._buffer)
+                raise _foreign(bytes(self._buffer))
             if not self.wanted:
                 self._their_flag, self.wanted = self._open_envelope()
-                self._buffer = b""
+                self._buffer.clear()
         if self._their_flag is None or self.wanted:
             return None
-        flag, message = self._their_flag, self._buffer
-        self._their_flag, self._buffer, self.wanted = None, b"", ENVELOPE.size
+        flag, message = self._their_flag, bytes(self._buffer)
+        self._their_flag, self._buffer, self.wanted = None, bytearray(), ENVELOPE.size
         if flag == _REFUSAL:
-            raise Refused(Reason.from_wire(frames.unpack(message)))
+            if (code := message.decode("latin-1")) not in _REFUSALS:
+                raise ProtocolError("the other end refused the handshake")
+            raise Refused(_REFUSALS[code])
         if flag != self._flag:
-            lacking = "listener" if (self._flag == _OPEN) == (self._noise is None) else "dialler"
-            detail = f"one end has a secret and the {lacking} has none"
-            raise _refuse(Reason("secret_missing", detail, "Give both ends the same secret."))
+            raise refusal("secret_missing")
         return message
 
     def _open_envelope(self) -> tuple[int, int]:
         _, version, flag, size = ENVELOPE.unpack(self._buffer)
         if version != VERSION:
             detail = f"the ends speak wire versions {VERSION} and {version}"
-            raise _refuse(Reason("wrong_version", detail, "Upgrade the older end."))
+            raise refusal("wrong_version", detail)
         limit = self._limit if self._ciphers else _UNAUTHENTICATED_SIZE
         if size > limit:
             detail = f"a handshake message of {size} bytes is over the limit of {limit}"
-            remedy = "Narrow rails=, or raise max_handshake_size."
-            raise _refuse(Reason("handshake_too_large", detail, remedy))
+            raise refusal("handshake_too_large", detail)
         return flag, size
 
     def greet(self) -> bytes:
@@ -188,14 +214,14 @@ class Handshake:
             receiving, sending = map(Cipher, noise.split())
             self._noise, self._ciphers = noise, (sending, receiving)
             return _envelope(self._flag, reply)
-        raise _refuse(_WRONG_SECRET)
+        raise refusal("wrong_secret")
 
     def hear_answer(self, answer: bytes) -> Hello:
         assert self._noise
         try:
             payload = self._noise.read(answer)
         except Damaged:
-            raise Refused(_WRONG_SECRET) from None
+            raise Refused(_REFUSALS["wrong_secret"]) from None
         sending, receiving = map(Cipher, self._noise.split())
         self._ciphers = sending, receiving
         return Hello.from_wire(frames.unpack(payload))
@@ -213,24 +239,19 @@ class Handshake:
         if not isinstance(fields, dict):
             raise ProtocolError("the peer sent a malformed handshake message")
         if "refused" in fields:
-            raise Refused(Reason.from_wire(fields["refused"]))
+            raise Refused(Reason.from_wire(fields["refused"]), authentic=True)
         return fields
 
     def refuse(self, reason: Reason) -> Refused:
         return Refused(reason, self.seal({"refused": reason.to_wire()}))
 
-    def proof(self, ticket: bytes) -> bytes:
+    def proof(self, ticket: bytes, *, dialler: bool) -> bytes:
         """Shows that this rail, and no recording of another, belongs to the ticket's connection."""
         assert self._noise
-        return hmac.digest(ticket, self._noise.hash, "sha256")
+        return hmac.digest(ticket, bytes([dialler]) + self._noise.hash, "sha256")
 
     @property
     def ciphers(self) -> tuple[Cipher, Cipher]:
         """For sending, and for receiving."""
         assert self._ciphers
         return self._ciphers
-
-
-_WRONG_SECRET = Reason(
-    "wrong_secret", "the ends have no secret in common", "Give both ends the same secret."
-)

@@ -44,7 +44,7 @@ def judge(rail: Rail, rails: list[Rail], timeouts: Timeouts, now: float) -> Verd
         return Verdict.DEAD if now - rail.stalled > timeouts.rail + 2 * allowed else Verdict.FINE
     if silence <= allowed:
         return Verdict.FINE
-    if any(other.proof >= rail.progress + allowed for other in rails):
+    if rail.doubted is not None or any(each.proof >= rail.progress + allowed for each in rails):
         # A peer that has just woken answers its rails one by one, so wait a little more.
         if rail.doubted is None:
             rail.doubted = now
@@ -55,7 +55,7 @@ def judge(rail: Rail, rails: list[Rail], timeouts: Timeouts, now: float) -> Verd
 
 
 def excuse(rail: Rail, seconds: float, now: float) -> None:
-    """We were not listening for that long, so it does not count against the rail."""
+    """This process was stopped for that long, and perhaps its whole machine."""
     rail.progress = min(rail.progress + seconds, now)
     rail.doubted = None
     if rail.stalled is not None:

@@ -33,6 +33,16 @@ class Incoming:
         self.borrowed = False
         """Whether it lands in a receiver's own buffer."""
 
+    @property
+    def granted(self) -> int:
+        """How far the grants reach, in a message of one part."""
+        return self.ungranted[-1][1] if self.ungranted else self.size
+
+    @property
+    def settled(self) -> int:
+        """How much of its start has landed for good."""
+        return min(self.blocks.values(), default=self.granted)
+
 
 Item: TypeAlias = bytes | tuple[bytes] | Incoming
 
@@ -58,7 +68,7 @@ class Inbound:
         self.credit_due = window // 4
         """Call `give_credit` once `consumed` reaches this."""
         self._allowance = window
-        self._credited = 0
+        self._credited = self._wanted = 0
 
         self._unfinished: dict[Incoming, None] = {}
         self._fetching: deque[Incoming] = deque()
@@ -105,12 +115,15 @@ class Inbound:
             self.fetch(incoming)
 
     def on_want(self, consumed: int) -> None:
+        self._wanted = consumed
         self.credit_due = min(self.credit_due, consumed)
         if self.consumed >= self.credit_due:
             self.give_credit()
 
     def give_credit(self) -> None:
         self.credit_due = self.consumed + self._window // 4
+        if self.consumed < self._wanted < self.credit_due:
+            self.credit_due = self._wanted
         if self.consumed > self._credited and not self.ended and not self.stopped:
             self._allowance += self.consumed - self._credited
             self._credited = self.consumed
@@ -134,8 +147,8 @@ class Inbound:
         if incoming in self._fetching:
             self._fetching.remove(incoming)
 
-    def move(self, incoming: Incoming) -> None:
-        """Give back the receiver's buffer, keeping what has landed in it."""
+    def move(self, incoming: Incoming, part: object, view: memoryview, copied: int) -> None:
+        """Give back the receiver's buffer for new memory, which already has its first bytes."""
         for block in incoming.blocks:
             block.withdraw()
         incoming.borrowed = False
@@ -143,9 +156,7 @@ class Inbound:
             for block in incoming.blocks:
                 block.view = memoryview(bytearray(len(block.view)))
             return
-        part, view = self._landing.allocate(incoming.size)
-        touched = incoming.ungranted[-1][1] if incoming.ungranted else incoming.size
-        view[:touched] = incoming.views[0][:touched]
+        view[copied : incoming.granted] = incoming.views[0][copied : incoming.granted]
         incoming.parts, incoming.views = [part], [view]
         for block, start in incoming.blocks.items():
             block.view = view[start : start + len(block.view)]

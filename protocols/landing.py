@@ -26,7 +26,7 @@ class Block:
     def __init__(self, number: int, view: memoryview, done: Callable[[Block], None]) -> None:
         self.number, self.view, self.done = number, view, done
         self.missing = (1 << -(-len(view) // UNIT)) - 1
-        self.landers: dict[int, Rail] = {}
+        self.landers: dict[int, tuple[Rail, memoryview]] = {}
         self.loans: dict[int, Region] = {}
         self.on_loan = False
 
@@ -44,8 +44,8 @@ class Block:
         """Once this returns, nothing writes to `view`."""
         for region in self.loans.values():
             region.close()
-        for rail in self.landers.values():
-            rail.reader.divert()
+        for rail, target in self.landers.values():
+            rail.reader.divert(target)
         self.landers.clear()
         self.on_loan = False
 
@@ -83,21 +83,23 @@ class Landing:
         block = self._wanting(number, unit, size)
         if block is None or block.on_loan or unit in block.landers:
             return None
-        block.landers[unit] = rail
-        return block.view[unit * UNIT : unit * UNIT + size]
+        target = block.view[unit * UNIT : unit * UNIT + size]
+        block.landers[unit] = rail, target
+        return target
 
     def land(self, rail: Rail, number: int, unit: int, size: int, body: Body | None) -> None:
         """Count a verified chunk. With no body, RDMA WRITE has put it there."""
         block = self._wanting(number, unit, size)
         if block is None:
             return
-        lander = block.landers.pop(unit, None)
-        if lander is not None and lander is not rail:
-            lander.reader.divert()
+        # The lander may be a later copy, even on this same rail.
+        lander, target = block.landers.pop(unit, (None, None))
+        if lander and target:
+            lander.reader.divert(target)
         if body is None:
             if rail.number not in block.loans:
                 raise ProtocolError("the peer wrote to a block that was not lent")
-        elif lander is not rail:
+        elif body is not target:
             block.view[unit * UNIT : unit * UNIT + size] = body
         block.missing ^= block.units(unit, size)
         if not block.missing:

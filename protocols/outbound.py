@@ -94,7 +94,10 @@ class Outbound:
         self._consumed = 0
         self._wanted = 0
 
-        self._batch: list[bytes] = []
+        self.batch: list[bytes] = []
+        self.room = 0
+        """Credit set aside by `reserve`. A raw message whose cost fits may be taken from it and
+        appended to `batch`, with no call at all."""
         self._batch_kind = frames.RAW
         self._batch_cost = 0
         self._frames: deque[tuple[bytes, int]] = deque()  # each with `_framed` as it then stood
@@ -116,7 +119,7 @@ class Outbound:
 
     @property
     def sent(self) -> int:
-        return self._framed + len(self._batch) - self.ended
+        return self._framed + len(self.batch) - self.ended
 
     @property
     def acknowledged(self) -> int:
@@ -133,6 +136,8 @@ class Outbound:
 
     def push(self, data: bytes, kind: int) -> bool:
         """Commit a small message, unless the window lacks room or the channel has ended."""
+        if self.room:
+            self._unreserve()
         cost = len(data) + OVERHEAD
         if cost > self.credit or self.ended or self.stopped:
             return False
@@ -141,13 +146,35 @@ class Outbound:
             self._batch_kind = kind
         self.credit -= cost
         self._batch_cost += cost
-        self._batch.append(data)
+        self.batch.append(data)
         if not self.talking:
             self._scheduler.add_talker(self)
         return True
 
+    def frame_alone(self, data: bytes, kind: int) -> tuple[bytes, int] | None:
+        """`push` and `take_frame` in one, for when nothing at all is queued."""
+        cost = len(data) + OVERHEAD
+        if cost > self.credit or self.ended or self.stopped:
+            return None
+        self.credit -= cost
+        self._framed += 1
+        return FRAME.pack(kind, self.channel, len(data)) + data, self._framed
+
+    def reserve(self, most: int) -> None:
+        """Open `room`, if a raw batch is waiting to be sent. Any other change closes it."""
+        if self.batch and self._batch_kind == frames.RAW:
+            self.room = max(0, min(self.credit, most - self._batch_cost))
+            self.credit -= self.room
+            self._batch_cost += self.room
+
+    def _unreserve(self) -> None:
+        self.credit += self.room
+        self._batch_cost -= self.room
+        self.room = 0
+
     def has_room(self, size: int) -> bool:
         """If not, ask the peer to say when there is."""
+        self._unreserve()
         cost = frames.cost_of(size, self._window)
         if cost < size + OVERHEAD and any(held.oversize for held in self._outgoing.values()):
             return False
@@ -190,11 +217,12 @@ class Outbound:
             self._scheduler.add_talker(self)
 
     def _close_batch(self) -> None:
-        if self._batch:
+        if self.batch:
             self._frames.append(self._frame_batch())
 
     def _frame_batch(self) -> tuple[bytes, int]:
-        batch = self._batch
+        self._unreserve()
+        batch = self.batch
         if len(batch) == 1:
             kind, payload = self._batch_kind, batch[0]
         else:
@@ -205,19 +233,19 @@ class Outbound:
         return FRAME.pack(kind, self.channel, len(payload)) + payload, self._framed
 
     def next_size(self) -> int:
-        return len(self._frames[0][0]) if self._frames else self._batch_cost
+        return len(self._frames[0][0]) if self._frames else self._batch_cost - self.room
 
     def take_frame(self) -> tuple[Body, int]:
         """The next frame, and what `delivered` becomes when it is acknowledged."""
         if not self._frames:
             self.talking = False
-            return self._frame_batch() if self._batch else (b"", self.delivered)
+            return self._frame_batch() if self.batch else (b"", self.delivered)
         taken = self._frames.popleft()
-        self.talking = bool(self._frames or self._batch)
+        self.talking = bool(self._frames or self.batch)
         return taken
 
     def on_credit(self, consumed: int) -> None:
-        if not 0 <= consumed - self._consumed <= self._window - self.credit:
+        if not 0 <= consumed - self._consumed <= self._window - self.credit - self.room:
             raise ProtocolError("the peer returned credit that was never spent")
         self.credit += consumed - self._consumed
         self._consumed = consumed

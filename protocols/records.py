@@ -146,23 +146,20 @@ class RecordReader:
     that `advance` returns must be used at once.
     """
 
-    __slots__ = ("_filled", "_header", "_scratch", "_seal", "_spill", "_target", "room")
+    __slots__ = ("_filled", "_header", "_scratch", "_seal", "_spill", "_target", "place", "room")
 
     def __init__(self, seal: Seal, scratch: memoryview) -> None:
         self._seal = seal
+        self.place: Callable[[Header], memoryview | None] = lambda header: None
+        """May name where an unfinished body should land."""
         self.room = self._scratch = scratch
         self._spill = b""  # the start of a header
         self._header: Header | None = None  # of a body that is landing in _target
         self._target = scratch
         self._filled = 0
 
-    def advance(
-        self, count: int, place: Callable[[Header], memoryview | None]
-    ) -> list[tuple[Header, Body]]:
-        """Return the records that `count` more bytes complete.
-
-        `place` may name where an unfinished body should land.
-        """
+    def advance(self, count: int) -> list[tuple[Header, Body]]:
+        """Return the records that `count` more bytes complete."""
         seal = self._seal
         if self._header is not None:
             return self._continue_body(self._header, count)
@@ -178,7 +175,7 @@ class RecordReader:
                 raise ProtocolError(f"a record of {header[2]} bytes is over the limit")
             start = middle + header[2] + seal.tag_size
             if start > count:
-                target = None if seal.tag_size else place(header)
+                target = None if seal.tag_size else self.place(header)
                 self._header, self._filled = header, count - middle
                 self._land(target or memoryview(bytearray(start - middle)), data[middle:count])
                 return records
@@ -187,9 +184,9 @@ class RecordReader:
             self._spill = bytes(data[start:count])
         return records
 
-    def divert(self) -> None:
-        """Stop using the memory that `place` gave."""
-        if self._header is not None:
+    def divert(self, target: memoryview) -> None:
+        """Stop using this memory that `place` gave, if it is still in use."""
+        if target is self._target:
             self._land(memoryview(bytearray(len(self._target))), self._target[: self._filled])
 
     def _land(self, target: memoryview, so_far: memoryview) -> None:

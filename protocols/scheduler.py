@@ -16,11 +16,14 @@ from .records import Body
 
 _FRAMES_PER_CHUNK = 256 << 10
 
+Tallies = list[tuple[Outbound, int]]
+"""What each channel's `delivered` becomes once a segment is acknowledged."""
+
 
 class Segment(Parcel):
     __slots__ = ("body", "number", "tallies")
 
-    def __init__(self, number: int, body: bytes, tallies: list[tuple[Outbound, int]]) -> None:
+    def __init__(self, number: int, body: bytes, tallies: Tallies) -> None:
         self.number, self.body, self.tallies = number, body, tallies
         self.size, self.arrived = len(body), False
 
@@ -53,7 +56,7 @@ class Scheduler:
         """About how large the next segment will be."""
         return 1 + (self.talkers[0][2].next_size() if self.talkers else 0)
 
-    def take_segment(self, number: int, urgent_only: bool) -> Segment:
+    def take_frames(self, urgent_only: bool) -> tuple[bytes, Tallies]:
         frames: list[Body] = []
         tallies = []
         size, urgent, talkers = 0, self.urgent, self.talkers
@@ -71,7 +74,7 @@ class Scheduler:
                 self.add_talker(outbound)
         if self.bulk:
             self._overtaken += size
-        return Segment(number, b"".join(frames), tallies)
+        return b"".join(frames), tallies
 
     def take_chunk(self, size: int) -> Chunk:
         outbound = heappop(self.bulk)[2]

@@ -26,16 +26,17 @@ from .channels import Channels
 from .errors import ProtocolError, Reason
 from .frames import UNIT
 from .health import Timeouts, Verdict
-from .outbound import Chunk, Grant
+from .outbound import Chunk, Grant, Outbound
 from .rail import ACK_EVERY, Parcel, Rail, Region, Tier, quickest
 from .records import ACK, CHUNK, CONTROL, END, PING, PLACED, SEGMENT, Body, Damaged, Header
-from .scheduler import Segment
+from .scheduler import Segment, Tallies
 from .sequence import PARCEL_COST, SEND_AHEAD, Sequencer
 
 TICK = 0.02
 CLOSED = Reason("closed", "the connection was closed")
 _SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of chunks
 _LONGEST_HEARTBEAT = 60.0
+_SUSPENDED = 5.0
 
 Write: TypeAlias = tuple[Grant, tuple[Region, int, int, int, int]]
 """Goes before its record, unless the grant is done by then: source, offset, size, address, key."""
@@ -63,7 +64,7 @@ class Ended:
 
 
 class Rerouted:
-    """A rail has stalled or recovered."""
+    """A rail has stalled or recovered, or the peer was first `heard`."""
 
 
 class Hastened:
@@ -89,6 +90,8 @@ class Session:
         self.rails: list[Rail] = []
         self.carriers: list[Rail] = []
         """The rails that carry payload now."""
+        self.heard = False
+        """Whether the peer has shown that it has its end of the connection."""
 
         self._numbered = 0
         self._unacknowledged: deque[Segment] = deque()
@@ -110,6 +113,7 @@ class Session:
     # Rails
 
     def add_rail(self, rail: Rail, now: float) -> None:
+        rail.reader.place = partial(self._place, rail)
         self.rails.append(rail)
         self._signals[rail] = PING
         self.reroute(now)
@@ -170,9 +174,27 @@ class Session:
             if rail.flight and rail.flight[-1][0] is not None:
                 self._signals[rail] = PING
 
+    @property
+    def peer_hung_up(self) -> bool:
+        """Whether there is no rail because the peer's host closed the last: it has likely died."""
+        return not self.rails and bool(self._last_loss and self._last_loss.code == "link_reset")
+
     def ping(self) -> None:
         """Make sure that every rail has something for the peer to confirm."""
         self._signals.update((rail, PING) for rail in self.rails if not rail.flight)
+
+    def has_work(self) -> bool:
+        """False only if `transmit` has nothing to give and there are no events."""
+        scheduler = self._scheduler
+        return bool(
+            self.events
+            or self._signals
+            or self._controls
+            or self._resend
+            or scheduler.urgent
+            or scheduler.talkers
+            or scheduler.bulk
+        )
 
     def transmit(self, now: float) -> Transmission | None:
         """The next record for a rail that is not blocked."""
@@ -183,12 +205,7 @@ class Session:
         if (scheduler.urgent or (scheduler.talkers and not chunk_is_next)) and (
             self._ahead < SEND_AHEAD and (rail := self._rail_for_segment())
         ):
-            self._numbered += 1
-            segment = scheduler.take_segment(self._numbered, chunk_is_next)
-            self._unacknowledged.append(segment)
-            self._ahead += segment.size + PARCEL_COST
-            rail.bytes_sent += segment.size
-            return self._record(rail, SEGMENT, segment.number, segment.body, segment, now)
+            return self._segment_record(rail, *scheduler.take_frames(chunk_is_next), now)
         if chunk_is_next and (rail := quickest(self.carriers, 0, 0)):
             chunk = scheduler.take_chunk(rail.chunk_size)
             return self._chunk_record(rail, chunk, chunk.grant.source(rail), now)
@@ -197,6 +214,27 @@ class Session:
                 del self._signals[rail]
                 return self._record(rail, kind, int(self.heartbeat * 1000), b"", None, now)
         return None
+
+    def transmit_alone(
+        self, outbound: Outbound, data: bytes, kind: int, now: float
+    ) -> Transmission | None:
+        """Commit a small message and give its record, if nothing need go before it."""
+        scheduler = self._scheduler
+        if scheduler.urgent or scheduler.talkers or scheduler.bulk or self._resend:
+            return None
+        rail = self._rail_for_segment() if self._ahead < SEND_AHEAD else None
+        if rail is None or (framed := outbound.frame_alone(data, kind)) is None:
+            return None
+        return self._segment_record(rail, framed[0], [(outbound, framed[1])], now)
+
+    def _segment_record(
+        self, rail: Rail, body: bytes, tallies: Tallies, now: float
+    ) -> Transmission:
+        self._numbered = number = self._numbered + 1
+        self._unacknowledged.append(segment := Segment(number, body, tallies))
+        self._ahead += len(body) + PARCEL_COST
+        rail.bytes_sent += len(body)
+        return self._record(rail, SEGMENT, number, body, segment, now)
 
     def _rail_for_segment(self) -> Rail | None:
         if len(self.carriers) != 1:
@@ -272,7 +310,7 @@ class Session:
     def receive(self, rail: Rail, count: int, now: float) -> None:
         """`count` bytes were read into `rail.reader.room`."""
         try:
-            records = rail.reader.advance(count, partial(self._place, rail))
+            records = rail.reader.advance(count)
         except Damaged as error:
             remedy = "If it recurs, suspect a card, a cable or a middlebox on this path."
             self.drop_rail(rail, Reason("damaged", str(error), remedy), now)
@@ -333,6 +371,9 @@ class Session:
             self._controls_in.receive(number, body, partial(self._on_control, now))
         elif kind in (PING, ACK):
             self._peer_heartbeat = min(number / 1000, _LONGEST_HEARTBEAT)
+            if not self.heard:
+                self.heard = True
+                self.events.append(Rerouted())
         elif kind == END:
             self.events.append(Ended(Reason.from_wire(frames.unpack(body))))
         else:
@@ -365,7 +406,8 @@ class Session:
             self.events.append(Hastened())
 
     def tick(self, now: float) -> None:
-        if (late := now - self.deadline) > 2 * TICK:  # this process was busy or stopped
+        # Mere lateness needs no allowance, since the driver reads the rails before each tick.
+        if (late := now - self.deadline) > _SUSPENDED:
             for rail in self.rails:
                 health.excuse(rail, late, now)
             if self._stranded is not None:
@@ -418,12 +460,10 @@ class Session:
         self.events.append(Ended(Reason("reconnect_timeout", detail, remedy)))
 
     def end(self, reason: Reason, now: float) -> list[Transmission]:
-        """End every channel, and give last records that tell the peer why."""
+        """End every channel, and give each rail, blocked or not, a last record that says why."""
         self.deadline, self._stranded = math.inf, None
         body = frames.pack(reason.to_wire())
-        last = [
-            self._record(rail, END, 0, body, None, now) for rail in self.rails if not rail.blocked
-        ]
+        last = [self._record(rail, END, 0, body, None, now) for rail in self.rails]
         self.channels.abandon(reason, clean=reason.code == CLOSED.code)
         for queue in self._unacknowledged, self._resend, self._controls, self._signals:
             queue.clear()

@@ -36,6 +36,6 @@ def test_bench_runs_once_installed(sources, source, tmp_path):
     command = [tmp_path / "bin/messenger", "bench", "--seconds", "0.2", "--json"]
     report = json.loads(subprocess.check_output(command, cwd=tmp_path))
     assert report["mb_per_s"] > 0 and report["rails"][0]["transport"] == "tcp"
-    (extension,) = tmp_path.glob("lib/*/site-packages/messenger/*.so")
-    linked = subprocess.check_output(["ldd", extension], text=True)
+    extensions = tmp_path.glob("lib/*/site-packages/messenger/*.so")
+    linked = subprocess.check_output(["ldd", *extensions], text=True)
     assert "libc.so" in linked and "verbs" not in linked and "rdma" not in linked

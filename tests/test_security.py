@@ -280,7 +280,10 @@ def test_any_request_is_refused_cleanly(fields):
                 await greeting.begin()
                 sound = {"rail": 50, "offer": link.ab._paths.ours.to_wire()}
                 if joining:
-                    sound |= {"connection": ticket[:16], "proof": greeting.handshake.proof(ticket)}
+                    sound |= {
+                        "connection": ticket[:16],
+                        "proof": greeting.handshake.proof(ticket, dialler=True),
+                    }
                 try:
                     await greeting.request(sound | fields)
                 except messenger.MessengerError as error:

@@ -32,7 +32,7 @@ class Packer:
         data = self._codec.encode(message)[0]
         parts = [memoryview(data)] if isinstance(data, bytes) else data
         self._codec.check_size(sum(map(len, parts)))
-        parts = [await snapshot(part) for part in parts]
+        parts = await snapshot(parts)
         await self.checkpoint()
         return parts
 

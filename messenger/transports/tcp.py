@@ -9,12 +9,11 @@ import struct
 
 import trio
 
-from .._native import ffi, lib
+from .._bytes import socket_receive, socket_send
 from ..fabric.endpoint import Endpoint
 from ..protocols.errors import Reason
 from .link import LinkError, Listener, StreamLink
 
-_send, _receive, _pointer = lib.msgr_socket_send, lib.msgr_socket_receive, ffi.from_buffer
 _TCP_INFO = struct.Struct("2x BB")  # tcpi_retransmits, tcpi_probes
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
 _CLOSED = Reason("link_closed", "this end closed the link")
@@ -54,25 +53,35 @@ def _tie(sock: socket.socket, endpoint: Endpoint) -> None:
     _mark(sock, endpoint.traffic_class)
 
 
+def _close(sock: socket.socket, owner: int) -> None:
+    """A forked child shares the socket. It must neither keep it alive nor end it."""
+    if os.getpid() == owner:
+        trio.lowlevel.notify_closing(sock)
+        try:
+            sock.shutdown(socket.SHUT_RDWR)
+        except OSError:
+            pass
+    sock.close()
+
+
 class TcpLink(StreamLink):
-    __slots__ = ("_fd", "_socket", "local", "remote")
+    __slots__ = ("_fd", "_pid", "_socket", "local", "remote")
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.local, self.remote = _plain(sock.getsockname()), _plain(sock.getpeername())
         self._socket = sock
-        self._fd = sock.fileno()
+        self._fd, self._pid = sock.fileno(), os.getpid()
 
     def send(self, head: bytes, body: bytes | memoryview) -> int:
-        data = body if type(body) is bytes else _pointer(body)
-        sent: int = _send(self._fd, head, len(head), data, len(body))
+        sent = socket_send(self._fd, head, body)
         if sent < 0:
             raise self._error(-sent, "send")
         return sent
 
     def receive_into(self, buffer: memoryview) -> int:
-        received: int = _receive(self._fd, _pointer(buffer), len(buffer))
+        received = socket_receive(self._fd, buffer)
         if received < 0:
             raise self._error(-received, "receive")
         return received
@@ -115,13 +124,8 @@ class TcpLink(StreamLink):
 
     def close(self) -> None:
         if self._fd >= 0:
-            trio.lowlevel.notify_closing(self._fd)
             self._fd = -1
-            try:  # a forked child may hold the socket too, and the peer must still see the end
-                self._socket.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                pass
-            self._socket.close()
+            _close(self._socket, self._pid)
 
 
 async def dial(host: str, port: int, via: Endpoint | None = None) -> StreamLink:
@@ -182,7 +186,7 @@ class TcpListener(Listener):
             address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual
         )
         self._socket.setblocking(False)
-        self.address = _plain(self._socket.getsockname())
+        self.address, self._pid = _plain(self._socket.getsockname()), os.getpid()
 
     async def accept(self) -> StreamLink:
         while True:
@@ -200,12 +204,7 @@ class TcpListener(Listener):
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
-            trio.lowlevel.notify_closing(self._socket)
-            try:  # frees the port even if a forked child holds the socket
-                self._socket.shutdown(socket.SHUT_RDWR)
-            except OSError:
-                pass
-            self._socket.close()
+            _close(self._socket, self._pid)
 
 
 async def listen(host: str, port: int) -> Listener:

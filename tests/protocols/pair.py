@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 
-from messenger._memory import crc32c
+from messenger._bytes import crc32c
 from messenger.protocols.channels import Channels, Limits
 from messenger.protocols.handshake import Handshake, Hello, key_of
 from messenger.protocols.health import Timeouts

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import messenger
+from messenger._bytes import check_msgpack
 from messenger._codec import Codec
-from messenger._native import lib
 from messenger.protocols import frames, records
 from messenger.protocols.errors import ProtocolError, Reason
 from messenger.protocols.outbound import Outgoing
@@ -179,7 +179,7 @@ def test_a_peer_cannot_fill_memory_with_early_segments():
 def test_decoding_any_message_raises_only_decode_errors(data, attachments):
     with suppress(messenger.DecodeError):
         value = Codec(HELLO).decode([data] + [b"part"] * attachments)
-        assert lib.msgr_msgpack_check(data, len(data), 500, 1000) == 0, value
+        assert check_msgpack(data, 500, 1000) == 0, value
 
 
 def measure(value):
@@ -198,8 +198,7 @@ def measure(value):
 )
 def test_the_msgpack_walker_counts_exactly(value):
     data, (depth, elements) = msgpack.packb(value), measure(value)
-    check = lib.msgr_msgpack_check
-    assert check(data, len(data), depth, elements) == 0
-    assert check(data, len(data) - 1, depth, elements) != 0
-    assert not depth or check(data, len(data), depth - 1, elements) != 0
-    assert not elements or check(data, len(data), depth, elements - 1) != 0
+    assert check_msgpack(data, depth, elements) == 0
+    assert check_msgpack(data[:-1], depth, elements) != 0
+    assert not depth or check_msgpack(data, depth - 1, elements) != 0
+    assert not elements or check_msgpack(data, depth, elements - 1) != 0

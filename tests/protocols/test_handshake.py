@@ -69,7 +69,7 @@ def test_another_version_is_named():
     greeting = dialler.greet()
     with pytest.raises(Refused, match="versions 1 and 2") as caught:
         read(listener, greeting[:4] + b"\2" + greeting[5:])
-    with pytest.raises(Refused, match="versions 1 and 2"):
+    with pytest.raises(Refused, match="different wire versions"):
         read(dialler, caught.value.reply)
 
 

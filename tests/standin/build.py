@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -55,20 +56,24 @@ def sanitizer_environment():
     if not os.path.isabs(runtime):
         raise Unavailable("the compiler has no libasan")
     folder = _new_folder()
-    shutil.copytree(ROOT / "messenger", folder / "messenger", ignore=shutil.ignore_patterns("*.so"))
+    package = Path(importlib.util.find_spec("messenger").origin).parent
+    shutil.copytree(package, folder / "messenger", ignore=shutil.ignore_patterns("*.so"))
     emit = (
         "import runpy, sys; runpy.run_path('_native/build.py')['builder'].emit_c_code(sys.argv[1])"
     )
     subprocess.check_output([sys.executable, "-c", emit, folder / "glue.c"], cwd=ROOT)
-    subprocess.run(
-        [
-            *(*CC, *SANITIZERS, "-shared", "-fPIC", "-pthread"),
-            *(f"-I{ROOT / '_native'}", f"-I{sysconfig.get_path('include')}"),
-            *("-o", folder / "messenger/_native.abi3.so", folder / "glue.c"),
-            *(*ROOT.glob("_native/*.c"), "-ldl"),
-        ],
-        check=True,
-    )
+    for name, sources in {
+        "_native": [folder / "glue.c", *ROOT.glob("_native/*.c")],
+        "_bytes": ROOT.glob("_native/bytes/*.c"),
+    }.items():
+        subprocess.run(
+            [
+                *(*CC, *SANITIZERS, "-shared", "-fPIC", "-pthread"),
+                *(f"-I{ROOT / '_native'}", f"-I{sysconfig.get_path('include')}"),
+                *("-o", folder / f"messenger/{name}.abi3.so", *sources, "-ldl"),
+            ],
+            check=True,
+        )
     return {
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",  # Python leaks. The cards count verbs objects instead.

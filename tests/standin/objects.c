@@ -108,7 +108,9 @@ int ibv_dealloc_pd(struct ibv_pd *pd)
 	return unmake(context, pd);
 }
 
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t size, int access)
+#undef ibv_reg_mr_iova
+struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *address, size_t size, uint64_t iova,
+			       int access)
 {
 	struct context *context = context_of(pd->context);
 	void *page = (void *)((uintptr_t)address / PAGE * PAGE);
@@ -118,6 +120,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t size, int acc
 	int error;
 
 	require(size, "an empty region");
+	require(iova % PAGE == (uintptr_t)address % PAGE, "the iova has another page offset");
 	require(!(access & IBV_ACCESS_REMOTE_WRITE) || access & IBV_ACCESS_LOCAL_WRITE,
 		"REMOTE_WRITE needs LOCAL_WRITE");
 	if (getenv("STANDIN_OLD_KERNEL"))
@@ -132,15 +135,21 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t size, int acc
 		return fail(error);
 	mr = make(context, sizeof(*mr));
 	*mr = (struct ibv_mr){ pd->context, pd, address, size, .handle = CLAIM(mrs) };
-	mr->lkey = mr->rkey = (++fabric->serial << 14 | mr->handle) | 1u << 31;
+	mr->lkey = mr->rkey = mr->handle | 1u << 31; /* a card's cache may reuse a key at once */
 	shared = &fabric->mrs[mr->handle];
 	shared->pd = pd->handle;
 	shared->access = access;
 	shared->address = (uintptr_t)address;
+	shared->iova = iova;
 	shared->size = size;
 	shared->key = mr->lkey;
 	((struct pd *)pd)->users++;
 	return mr;
+}
+
+struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t size, int access)
+{
+	return ibv_reg_mr_iova(pd, address, size, (uintptr_t)address, access);
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr)

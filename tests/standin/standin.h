@@ -71,7 +71,7 @@ struct shared_pd {
 struct shared_mr {
 	_Atomic pid_t owner;
 	uint32_t key, pd, access;
-	uint64_t address, size;
+	uint64_t address, iova, size;
 };
 
 struct entry {

@@ -61,7 +61,7 @@ static bool may_access(struct shared_qp *qp, uint32_t key, uint64_t address, uin
 	struct shared_mr *mr = &fabric->mrs[key % MAX_MRS];
 
 	return key && mr->key == key && mr->pd == qp->pd && (mr->access & access) == access &&
-	       address >= mr->address && size <= mr->size && address - mr->address <= mr->size - size;
+	       address >= mr->iova && size <= mr->size && address - mr->iova <= mr->size - size;
 }
 
 static struct port *port_of(struct shared_qp *qp)
@@ -150,11 +150,13 @@ static int respond(struct qp *qp, struct shared_qp *to, struct ibv_send_wr *wr, 
 		return refuse(to, IBV_EVENT_QP_REQ_ERR, IBV_WC_REM_INV_REQ_ERR);
 
 	if (wr->opcode == IBV_WR_RDMA_WRITE) {
+		struct shared_mr *mr = &fabric->mrs[wr->wr.rdma.rkey % MAX_MRS];
+
 		if (!(to->access & IBV_ACCESS_REMOTE_WRITE) ||
 		    !may_access(to, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, sge.length,
 				IBV_ACCESS_REMOTE_WRITE))
 			return refuse(to, IBV_EVENT_QP_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR);
-		if (!copy(from, to, wr->wr.rdma.remote_addr, sge))
+		if (!copy(from, to, wr->wr.rdma.remote_addr - mr->iova + mr->address, sge))
 			return IBV_WC_RETRY_EXC_ERR;
 		port_of(from)->bytes_written += sge.length;
 		return IBV_WC_SUCCESS;

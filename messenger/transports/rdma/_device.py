@@ -132,4 +132,5 @@ class Device:
                 if locate(find_port(ports, link.local), link.local, link.remote) != link.source:
                     link.fail(_reasons.gid_gone(link.local, "has renumbered its"))
             except LinkError as error:
-                link.fail(error.reason)
+                if error.reason.code != "no_descriptors":
+                    link.fail(error.reason)

@@ -51,7 +51,7 @@ class RdmaRegion:
         self._link = link
         self.pointer = pointer
         self.export = export
-        self.address = int(ffi.cast("uintptr_t", export))
+        self.address: int = lib.msgr_region_address(pointer)
         self.key: int = lib.msgr_region_key(pointer)
 
     def close(self) -> None:

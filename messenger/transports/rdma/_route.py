@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import socket
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
@@ -48,7 +49,9 @@ def locate(port: Port, local: Endpoint, remote: Endpoint) -> Source:
         raise LinkError(_reasons.port_down(local))
     try:
         ifindex = socket.if_nametoindex(local.netdev) if port.ethernet and local.netdev else 0
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # it needs a socket to ask
+            raise LinkError(Reason("no_descriptors", str(error), "Raise ulimit -n.")) from None
         raise LinkError(_reasons.gid_gone(local)) from None
     if port.iwarp:
         return Source(ifindex)

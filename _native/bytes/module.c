@@ -1,0 +1,189 @@
+/*
+ * messenger._bytes: the calls that every message makes.
+ *
+ * These are plain extension functions on the stable ABI, because a cffi call with a buffer costs
+ * ten times as much, and a small message makes six of them.
+ */
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "bytes.h"
+
+enum {
+	LONG_ENOUGH_TO_SHARE = 64 << 10, /* below this, letting go of the GIL costs more */
+	MALLOC_KEEPS = 31 << 20,         /* glibc recycles no larger block */
+};
+
+/* Evaluates `call`, without the GIL if it has `size` bytes to work through. */
+#define WORK(size, call)                                                                           \
+	({                                                                                         \
+		PyThreadState *state = (size) >= LONG_ENOUGH_TO_SHARE ? PyEval_SaveThread() : NULL; \
+		__auto_type result_ = (call);                                                      \
+		if (state)                                                                         \
+			PyEval_RestoreThread(state);                                               \
+		result_;                                                                           \
+	})
+
+static int has_arguments(Py_ssize_t count, Py_ssize_t wanted)
+{
+	if (count != wanted)
+		PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
+	return count == wanted;
+}
+
+static PyObject *checksum(PyObject *data, uint32_t (*function)(const void *, size_t))
+{
+	Py_buffer view;
+	uint32_t crc;
+
+	if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE))
+		return NULL;
+	crc = WORK(view.len, function(view.buf, view.len));
+	PyBuffer_Release(&view);
+	return PyLong_FromUnsignedLong(crc);
+}
+
+static PyObject *crc32c(PyObject *Py_UNUSED(module), PyObject *data)
+{
+	return checksum(data, msgr_crc32c);
+}
+
+static PyObject *crc32c_portable(PyObject *Py_UNUSED(module), PyObject *data)
+{
+	return checksum(data, msgr_crc32c_portable);
+}
+
+static PyObject *socket_send(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+	Py_ssize_t head_size, sent;
+	Py_buffer body;
+	char *head;
+	long fd;
+
+	if (!has_arguments(count, 3) || ((fd = PyLong_AsLong(args[0])) == -1 && PyErr_Occurred()) ||
+	    PyBytes_AsStringAndSize(args[1], &head, &head_size) ||
+	    PyObject_GetBuffer(args[2], &body, PyBUF_SIMPLE))
+		return NULL;
+	sent = WORK(body.len, msgr_socket_send(fd, head, head_size, body.buf, body.len));
+	PyBuffer_Release(&body);
+	return PyLong_FromSsize_t(sent);
+}
+
+static PyObject *socket_receive(PyObject *Py_UNUSED(module), PyObject *const *args,
+				Py_ssize_t count)
+{
+	Py_ssize_t received;
+	Py_buffer room;
+	long fd;
+
+	if (!has_arguments(count, 2) || ((fd = PyLong_AsLong(args[0])) == -1 && PyErr_Occurred()) ||
+	    PyObject_GetBuffer(args[1], &room, PyBUF_WRITABLE))
+		return NULL;
+	received = WORK(room.len, msgr_socket_receive(fd, room.buf, room.len));
+	PyBuffer_Release(&room);
+	return PyLong_FromSsize_t(received);
+}
+
+static PyObject *check_msgpack(PyObject *Py_UNUSED(module), PyObject *args)
+{
+	Py_ssize_t size, max_depth, max_elements;
+	const char *data;
+
+	if (!PyArg_ParseTuple(args, "y#nn", &data, &size, &max_depth, &max_elements))
+		return NULL;
+	return PyLong_FromLong(-WORK(size, msgr_msgpack_check(data, size, max_depth, max_elements)));
+}
+
+/* Faulting in fresh pages costs more than receiving the bytes that fill them. */
+static void avoid_page_faults(char *start, size_t size)
+{
+	static int primed;
+
+	if (size > MALLOC_KEEPS) {
+		uintptr_t page = sysconf(_SC_PAGESIZE), skip = -(uintptr_t)start & (page - 1);
+
+		madvise(start + skip, size - skip, MADV_HUGEPAGE);
+	} else if (!primed) {
+		/* glibc keeps up to twice the largest block that was ever freed: mallopt(3). */
+		void *volatile block = malloc(MALLOC_KEEPS);
+
+		free(block);
+		primed = 1;
+	}
+}
+
+static PyObject *new_bytes(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+	Py_ssize_t size = PyLong_AsSsize_t(argument);
+	PyObject *bytes = PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(NULL, size);
+
+	if (bytes)
+		avoid_page_faults(PyBytes_AsString(bytes), size);
+	return bytes;
+}
+
+static int is_plain(PyObject *value, Py_ssize_t depth, Py_ssize_t largest)
+{
+	PyTypeObject *type = Py_TYPE(value);
+	PyObject *item;
+	Py_ssize_t at = 0;
+
+	if (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyFloat_Type ||
+	    type == &PyBool_Type || value == Py_None)
+		return 1;
+	if (type == &PyBytes_Type)
+		return PyBytes_Size(value) <= largest;
+	if (depth <= 0)
+		return 0;
+	if (type == &PyDict_Type) {
+		while (PyDict_Next(value, &at, NULL, &item))
+			if (!is_plain(item, depth - 1, largest))
+				return 0;
+		return 1;
+	}
+	if (type != &PyList_Type && type != &PyTuple_Type)
+		return 0;
+	for (Py_ssize_t size = Py_SIZE(value); at < size; at++) {
+		item = type == &PyList_Type ? PyList_GetItem(value, at) : PyTuple_GetItem(value, at);
+		if (!is_plain(item, depth - 1, largest))
+			return 0;
+	}
+	return 1;
+}
+
+static PyObject *plain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+	Py_ssize_t depth, largest;
+
+	if (!has_arguments(count, 3) || (depth = PyLong_AsSsize_t(args[1]), PyErr_Occurred()) ||
+	    (largest = PyLong_AsSsize_t(args[2]), PyErr_Occurred()))
+		return NULL;
+	return PyBool_FromLong(is_plain(args[0], depth, largest));
+}
+
+#define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
+
+/* messenger/_bytes.pyi describes them. */
+static PyMethodDef functions[] = {
+	{ "check_msgpack", check_msgpack, METH_VARARGS, NULL },
+	{ "crc32c", crc32c, METH_O, NULL },
+	{ "crc32c_portable", crc32c_portable, METH_O, NULL },
+	{ "is_plain", FAST(plain), NULL },
+	{ "new_bytes", new_bytes, METH_O, NULL },
+	{ "socket_receive", FAST(socket_receive), NULL },
+	{ "socket_send", FAST(socket_send), NULL },
+	{ 0 },
+};
+
+PyMODINIT_FUNC PyInit__bytes(void)
+{
+	static PyModuleDef module = { PyModuleDef_HEAD_INIT, .m_name = "messenger._bytes",
+				      .m_methods = functions };
+
+	return PyModuleDef_Init(&module);
+}

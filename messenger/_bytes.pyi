@@ -1,0 +1,14 @@
+def check_msgpack(data: bytes, max_depth: int, max_elements: int, /) -> int:
+    """0, or ELOOP if it is too deep, E2BIG if it has too many elements, or else EBADMSG."""
+
+def crc32c(data: bytes | memoryview, /) -> int: ...
+def crc32c_portable(data: bytes | memoryview, /) -> int: ...
+def is_plain(value: object, depth: int, largest: int, /) -> bool:
+    """Whether it is all of msgpack's own types, no deeper, and has no `bytes` that is larger."""
+
+def new_bytes(size: int, /) -> bytes:
+    """Its content is undefined, and must be filled before anyone sees it."""
+
+def socket_receive(fd: int, buffer: memoryview, /) -> int: ...
+def socket_send(fd: int, head: bytes, body: bytes | memoryview, /) -> int:
+    """Both give the bytes moved, 0 if they would block, or a negative errno."""
