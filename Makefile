@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint quick lab bench soak clean
+.PHONY: demo test lint quick wheels lab bench soak clean
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 quick: .venv/.dev
 	$(BIN)/pytest -m "not (lab or packaging or standin or netns)"
+
+wheels: .venv/.dev
+	$(BIN)/python -m tests.on_wheel --all
 
 lab: .venv/.dev
 	$(BIN)/pytest -m lab

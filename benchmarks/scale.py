@@ -12,7 +12,7 @@ from tests.puppet import Process, Strings, play
 from .report import bounded
 
 MIB = 1 << 20
-IDLE = 30  # seconds; longer than the heartbeat of a crowded messenger
+IDLE = 50  # seconds: as long as the heartbeat of a crowded messenger
 
 
 def memory(field="VmRSS"):
@@ -44,11 +44,11 @@ async def channels(puppet, count, opening):
     return (memory() - before) / count
 
 
-async def idle(puppet):
+async def idle(puppet, seconds):
     await trio.sleep(3)
     began = time.process_time()
-    await trio.sleep(IDLE)
-    return 100 * (time.process_time() - began) / IDLE
+    await trio.sleep(seconds)
+    return 100 * (time.process_time() - began) / seconds
 
 
 async def huge(puppet, size, sending):
@@ -84,12 +84,12 @@ def at_both(*steps):
 
 def run(options):
     ((few, _),) = at_both((connections, [100], [100, ...]))
-    (many, _), quiet = at_both((connections, [1000], [1000, ...]), (idle, [], []))
+    (many, _), quiet = at_both((connections, [1000], [1000, ...]), (idle, [IDLE], [IDLE]))
     yield bounded("1,000 idle connections, CPU", max(quiet), "% of a core", 2)
     yield bounded("memory for each", many[1] / 1000 / 1024, "KiB", 100)
     yield bounded("time to make 1,000, over that for 100", many[0] / few[0], "x", 10)
     yield bounded("memory for 1,000, over that for 100", many[1] / few[1], "x", 10)
-    each, quiet = at_both((channels, [10_000, False], [10_000, True]), (idle, [], []))
+    each, quiet = at_both((channels, [10_000, False], [10_000, True]), (idle, [5], [5]))
     yield bounded("10,000 idle channels, CPU", max(quiet), "% of a core", 2)
     yield bounded("memory for each", max(each) / 1024, "KiB", 100)
     small, large = (

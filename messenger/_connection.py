@@ -10,7 +10,8 @@ from typing import Self, final
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from ._channel import RESERVED, Channel
+from ._channel import Channel
+from ._channel_base import RESERVED
 from ._errors import ClosedError, ConfigError
 from ._paths import Paths
 from ._statistics import ConnectionStatistics, Peer, RailEvent

@@ -23,7 +23,7 @@ from .protocols.noise import KEY_SIZE
 if TYPE_CHECKING:
     from ._paths import Paths
 
-_PINGS_PER_SECOND = 25  # for all idle rails together
+_PINGS_PER_SECOND = 20  # for all idle rails together
 
 
 class Node:

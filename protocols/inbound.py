@@ -201,7 +201,7 @@ class Inbound:
         """Keep only the messages before the first that is not whole. No more will come."""
         if self._unfinished:
             first = next(iter(self._unfinished))
-            while self.inbox.pop() is not first:
+            while self.inbox and self.inbox.pop() is not first:
                 pass
         elif self.ended or self.stopped:
             return

@@ -21,6 +21,7 @@ ACK_EVERY: Final = 32 << 10
 
 _QUEUE_TIME = 0.003  # how long a small message may wait behind bulk data
 _CHUNK_TIME = 0.001
+_LARGE_CHUNK = 1 << 20
 _MAX_WINDOW = 32 << 20
 _GUESSED_RATE = 128e6
 
@@ -104,7 +105,7 @@ class Rail:
         self._timed_bytes, self._timed_seconds = 2.0 * UNIT, 2 * UNIT / _GUESSED_RATE
         self.timed_at = 0.0
         # A card's queue drains in microseconds, so there it is Python that large chunks spare.
-        self._least_chunk = MAX_BODY if tier is Tier.RDMA else 2 * UNIT
+        self._least_chunk = _LARGE_CHUNK if tier is Tier.RDMA else 2 * UNIT
         self.chunk_size = self._least_chunk
         self.window = 4 * self._least_chunk
 
@@ -144,11 +145,15 @@ class Rail:
         self._timed_bytes = 0.9 * self._timed_bytes + size
         self._timed_seconds = 0.9 * self._timed_seconds + max(seconds, 1e-6)
         self.rate = rate = self._timed_bytes / self._timed_seconds
-        self.chunk_size = min(max(int(rate * _CHUNK_TIME) & -UNIT, self._least_chunk), MAX_BODY)
+        self.chunk_size = min(max(int(rate * _CHUNK_TIME) & -UNIT, self._least_chunk), _LARGE_CHUNK)
+        if rate * _CHUNK_TIME >= _LARGE_CHUNK and not self.seal.tag_size:
+            # Python is now the cost. Under encryption, staying in the cache matters more.
+            self.chunk_size = MAX_BODY
         if was_full and self.in_flight < ACK_EVERY:  # the window ran dry before the peer answered
             self.window = min(2 * self.window, _MAX_WINDOW)
         else:
-            wanted = max(rate * (2 * self.rtt + _QUEUE_TIME), 4 * self._least_chunk)
+            least = max(4 * self._least_chunk, 2 * self.chunk_size + ACK_EVERY)
+            wanted = max(rate * (2 * self.rtt + _QUEUE_TIME), least)
             self.window += int(min(wanted, _MAX_WINDOW) - self.window) // 4
 
     def forget_slowness(self, now: float) -> None:

@@ -25,7 +25,7 @@ PING: Final = 4  # `number` is the heartbeat that the sender would like, in mill
 ACK: Final = 5  # as PING, but it is not counted and needs no answer
 END: Final = 6  # the sender has ended the connection
 
-MAX_BODY: Final = 1 << 20
+MAX_BODY: Final = 4 << 20
 
 Header: TypeAlias = tuple[int, ...]
 """kind, unit, size, number, confirmed (records on this rail), acknowledged (segments)"""

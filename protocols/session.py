@@ -434,7 +434,9 @@ class Session:
             self._signals.setdefault(rail, ACK)
         if not rail.flight:
             if now >= rail.next_ping:
-                rail.next_ping = now + max(self.heartbeat, self._peer_heartbeat)
+                pause = max(self.heartbeat, self._peer_heartbeat)
+                # A crowd's pings go in bunches, since waking costs far more than a ping.
+                rail.next_ping = now + pause if pause < 4 else (now + pause) // 2 * 2
                 self._signals[rail] = PING
                 rail.forget_slowness(now)
             return

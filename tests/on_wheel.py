@@ -1,6 +1,7 @@
 """Build the wheel, and run the tests outside the lab against it on each supported Python.
 
-They run away from the checkout, so that nothing but the wheel can be imported.
+They run away from the checkout, so that nothing but the wheel can be imported. The property tests
+and the stand-in take most of the time, so without --all they run on the first Python only.
 """
 
 import os
@@ -66,11 +67,14 @@ def check(version, wheel, folder):
         return os.environ.get("CI") != "true", f"PYTHON {version} WAS NOT FOUND, AND IS SKIPPED"
     for name in NEEDED:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    left_out = "lab or packaging"
+    if version != VERSIONS[0] and "--all" not in sys.argv:
+        left_out += " or standin or hypothesis"
     own = folder / "venv/bin/python"
     for command in [
         [python, "-m", "venv", "--without-pip", "venv"],
         [sys.executable, "-m", "pip", "--python", own, "install", "-q", wheel, "--group", "test"],
-        [own, "-m", "pytest", "-q", "-m", "not (lab or packaging)"],
+        [own, "-m", "pytest", "-q", "-m", f"not ({left_out})"],
     ]:
         done = subprocess.run(
             command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
@@ -81,7 +85,7 @@ def check(version, wheel, folder):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(len(VERSIONS)) as pool:
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as pool:
         folder, passed = Path(name), True
         _, wheel = build(folder)
         for good, output in pool.map(lambda each: check(each, wheel, folder / each), VERSIONS):

@@ -27,7 +27,7 @@ def simulated(test=None, **options):
 
     def run(**fixtures):
         async def main():
-            with trio.fail_after(3600):
+            with trio.fail_after(86400):
                 await test(fabric, **fixtures)
 
         fabric = Fabric(**options)

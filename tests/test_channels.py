@@ -246,3 +246,22 @@ async def test_ten_thousand_channels():
             await (await link.ab.open_channel(str(number))).send(number)
         for number in range(10_000):
             assert await (await link.ba.accept_channel()).receive() == number
+
+
+@pytest.mark.parametrize("before", range(1, 16, 2))
+@simulated
+async def test_a_message_that_needs_nearly_the_whole_window_gets_it(fabric, before):
+    async with connected(fabric, window=16 * KIB) as link, trio.open_nursery() as nursery:
+        for _ in range(before):
+            await link.x.send(bytes(900))
+        nursery.start_soon(link.x.send, bytes(16 * KIB - 96))
+        await trio.sleep(1)
+        assert [len(await link.y.receive()) for _ in range(before + 1)][-1] == 16 * KIB - 96
+
+
+async def test_copying_many_mutable_parts_lets_other_tasks_run():
+    async with connected() as link:
+        with trio.testing.assert_checkpoints():
+            link.x._pace.due = float("inf")  # so that only the copying can yield
+            await link.x.send([bytearray(MIB)] * 12)
+        assert await link.y.receive() == [bytes(MIB)] * 12

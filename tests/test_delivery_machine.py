@@ -16,6 +16,7 @@ from messenger.testing import Fabric
 
 from .support import KIB, connected, noise, rails
 
+pytestmark = pytest.mark.hypothesis
 WINDOW = 400 * KIB
 SIZES = st.sampled_from([0, 100, 60 * KIB, 300 * KIB, 2 * WINDOW])
 FLOWS = st.integers(0, 3)  # two channels, each way

@@ -263,3 +263,20 @@ def test_a_seed_repeats_a_run():
         return fabric.run(main)
 
     assert run(1) == run(1) != run(2)
+
+
+@pytest.mark.parametrize("busy", [0.07, 0.13, 0.3])
+@simulated(**TCP)
+async def test_a_busy_event_loop_still_fails_over(fabric, busy):
+    async def hog():
+        while True:
+            trio.lowlevel.current_clock().jump(busy)
+            await trio.sleep(0.001)
+
+    async with connected(fabric) as link, trio.open_nursery() as nursery:
+        await active(link.ba, "tcp", 2)
+        nursery.start_soon(hog)
+        fabric.host("a").cards[1].blackhole()
+        with trio.fail_after(60 * busy):
+            await transfer(link.x, link.y, [noise(3 * MIB)])
+        nursery.cancel_scope.cancel()

@@ -177,7 +177,7 @@ async def test_idle_sockets_cannot_lock_out_a_real_peer():
     async with connected(max_handshakes=8) as link:
         idle = [await raw_socket(link.b) for _ in range(50)]
         assert (await link.a.connect(link.b.address)).peer.name == "b"
-        assert await idle[0].receive_some() == b""
+        assert (await idle[0].receive_some()).endswith(b"handshake_timeout")
         for stream in idle:
             await stream.aclose()
 
@@ -293,3 +293,27 @@ def test_any_request_is_refused_cleanly(fields):
 
     fabric = Fabric()
     fabric.run(main)
+
+
+@simulated(networks=["tcp"])
+async def test_a_refusal_in_the_clear_cannot_end_a_connection(fabric, caplog):
+    async with connected(fabric, secret=SECRET) as link:
+        listeners = fabric.host("b")._machine.listeners
+        real = listeners.pop(("0.0.0.0", 6800))
+        impostor = await link.b._node.host.listen("0.0.0.0", 6800)
+        fabric.host("a").cards[0].reset()
+        (await impostor.accept()).send(b"MSGR\1\0\2\0\x12\0\0\0", b"unknown_connection")
+        await trio.sleep(0.01)
+        impostor.close()
+        listeners["0.0.0.0", 6800] = real
+        await transfer(link.x, link.y, [b"unharmed"])
+
+
+async def test_a_failed_look_up_does_not_waive_the_secret(monkeypatch):
+    async def nothing(self, name):
+        return []
+
+    monkeypatch.setattr("messenger._host.Linux.resolve", nothing)
+    with pytest.raises(messenger.ConfigError, match="needs a secret"):
+        async with messenger.open_messenger("b", listen="0.0.0.0:0"):
+            pass

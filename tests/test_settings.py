@@ -187,6 +187,7 @@ def test_a_secret_replaces_a_secret_file_from_below(write, monkeypatch):
 
 
 def test_an_unknown_variable_is_a_warning(monkeypatch, caplog):
+    monkeypatch.delenv("MESSENGER_STATUS_DIR", raising=False)
     monkeypatch.setenv("MESSENGER_WINDWO", SECRET)
     assert load("a", None, {}).settings == Settings()
     assert re.search("MESSENGER_WINDWO.*Did you mean 'MESSENGER_WINDOW'", caplog.text)

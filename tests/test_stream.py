@@ -83,3 +83,16 @@ async def test_a_cut_is_not_the_end_of_the_stream(fabric):
         assert [await stream.receive_some(1), await stream.receive_some(9)] == [b"a", b"b"]
         with pytest.raises(trio.BrokenResourceError):
             await stream.receive_some()
+
+
+@simulated
+async def test_leaving_it_by_an_exception_is_not_the_end_either(fabric):
+    async with connected(fabric) as link:
+        with pytest.raises(KeyError):
+            async with link.x.as_stream() as stream:
+                await stream.send_all(b"half")
+                raise KeyError
+        stream = link.y.as_stream()
+        assert await stream.receive_some() == b"half"
+        with pytest.raises(trio.BrokenResourceError):
+            await stream.receive_some()

@@ -127,3 +127,17 @@ async def test_a_message_that_does_not_suit_the_buffer_stays():
             await link.y.receive_into(b"frozen")
         with pytest.raises(messenger.EncodeError, match="allocate"):
             await link.x.send_from(bytearray(4))
+
+
+@simulated(networks=["tcp"] * 2)
+async def test_a_stalled_rail_lets_go_of_the_buffer(fabric):
+    async with connected(fabric) as link:
+        await active(link.ba, "tcp", 2)
+        target = link.b.allocate(16 * MIB)
+        with link.a.allocate(16 * MIB) as source:
+            await round_trip(link, source, target, 16 * MIB, 0)  # so that chunks are large
+            fabric.host("a").cards[1].stall()
+            await round_trip(link, source, target, 16 * MIB, 1)
+        fabric.heal()
+        await trio.sleep(1)
+        assert {(r.state, r.reason.code) for r in rails(link.ab)} == {("active", "no_device")}

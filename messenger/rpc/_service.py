@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeVar, final
 
-from .._channel import RESERVED
+from .._channel_base import RESERVED
 from .._connection import Connection
 from .._errors import ConfigError
 from ..protocols.rpc import LIST_METHODS

@@ -10,7 +10,7 @@ from messenger import dispatch
 from messenger.protocols.dispatch import CHANNELS, HELLO, TAKEN, Greeting
 from messenger.testing import Fabric
 
-from ..rpc.rig import simulated
+from ..support import simulated
 from .rig import MIB, Beat, Note, open_cluster, taking
 
 

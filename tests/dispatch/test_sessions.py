@@ -8,7 +8,7 @@ import messenger
 from messenger import dispatch
 from messenger.testing import Fabric
 
-from ..rpc.rig import simulated
+from ..support import simulated
 from .rig import MIB, Note, open_cluster, taking
 
 LOSSY = dispatch.Policy(lossy=True)

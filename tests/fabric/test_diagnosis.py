@@ -2,11 +2,9 @@
 
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
-import messenger.fabric
 from messenger.fabric.diagnosis import explain
 from messenger.fabric.doctor import examine
 from messenger.fabric.inventory import Neighbour, Port, Route, Rule, Sysctls
@@ -148,11 +146,3 @@ def test_only_the_missing_half_of_a_cure_is_printed():
     assert {command.split()[1] for command in commands(no_arp)} == {"-w", "neigh"}
     assert {command.split()[1] for command in commands(no_rules)} == {"route", "rule", "neigh"}
     assert "rp_filter" in no_rules.detail
-
-
-def test_every_code_is_documented():
-    manual = (Path(__file__).parents[2] / "docs" / "troubleshooting.md").read_text()
-    for file in Path(messenger.fabric.__file__).parent.glob("*.py"):
-        if file.name != "devices.py":
-            for code in re.findall(r'Reason\(\s*"(\w+)"', file.read_text()):
-                assert f"| `{code}` |" in manual

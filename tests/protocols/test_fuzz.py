@@ -171,7 +171,7 @@ def test_a_peer_cannot_fill_memory_with_early_segments():
     _, b = ends_in("new")
     with pytest.raises(ProtocolError, match="too far ahead"):
         for number in range(2, 40):
-            b.feed(record(b, records.SEGMENT, number, bytes(records.MAX_BODY)))
+            b.feed(record(b, records.SEGMENT, number, bytes(1 << 20)))
 
 
 @settings(max_examples=500)
@@ -202,3 +202,16 @@ def test_the_msgpack_walker_counts_exactly(value):
     assert check_msgpack(data[:-1], depth, elements) != 0
     assert not depth or check_msgpack(data, depth - 1, elements) != 0
     assert not elements or check_msgpack(data, depth, elements - 1) != 0
+
+
+def test_a_chunk_and_the_start_of_its_copy_in_one_read():
+    a, b = ends_in("open")
+    data = BIG[:100_000]
+    a.channels.flows[1].outbound.offer(Outgoing([memoryview(data)], None, None), frames.RAW)
+    b.feed(a.output())
+    chunk = record(b, records.CHUNK, 1, data)
+    b.feed(chunk + chunk[:1000])
+    (incoming,) = b.channels.flows[1].inbound.inbox
+    assert (incoming.missing, incoming.parts) == (0, [data])
+    b.feed(bytes(len(chunk) - 1000))  # the copy no longer lands in the message
+    assert incoming.parts == [data]

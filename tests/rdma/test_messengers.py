@@ -215,3 +215,18 @@ def test_children_harm_nobody(fabric):
         total = a.stop()
         assert b.received(total=total) == total
         assert [rail.reason for rail in a.rails("rdma")] == [None, None]
+
+
+async def two_loans_of_one_buffer(puppet):
+    rail, buffer, loans = puppet.connection._engine.session.carriers[0], bytearray(MIB), []
+    for _ in range(2):
+        region = rail.register(memoryview(buffer), lend=True)
+        loans.append((region.key, region.address))
+        region.close()
+    return loans
+
+
+def test_a_late_write_cannot_reach_a_later_loan(hosts):
+    a, _ = on_rdma(hosts)
+    (key, address), (next_key, next_address) = a.apply(two_loans_of_one_buffer)
+    assert key == next_key and next_address >= address + MIB  # the card reused its key

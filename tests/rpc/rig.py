@@ -1,7 +1,6 @@
 """A served connection in the simulator."""
 
 import functools
-import inspect
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -9,21 +8,8 @@ import trio
 
 from messenger import rpc
 from messenger._tasks import open_background
-from messenger.testing import Fabric
 
 MIB = 1 << 20
-
-
-def simulated(test):
-    """Run an async test in virtual time. Its first parameter is the fabric."""
-
-    def run(**parameters):
-        fabric = Fabric()
-        fabric.run(functools.partial(test, fabric, **parameters))
-
-    signature = inspect.signature(test)
-    run.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
-    return run
 
 
 @asynccontextmanager

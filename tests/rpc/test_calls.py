@@ -11,7 +11,8 @@ import trio
 import messenger
 from messenger import rpc
 
-from .rig import MIB, Sample, connected, served, simulated
+from ..support import simulated
+from .rig import MIB, Sample, connected, served
 
 
 @simulated

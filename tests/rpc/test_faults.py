@@ -12,7 +12,8 @@ from messenger import rpc
 from messenger.protocols import rpc as envelopes
 from messenger.testing import Fabric
 
-from .rig import MIB, Sample, connected, served, simulated
+from ..support import simulated
+from .rig import MIB, Sample, connected, served
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -4,7 +4,8 @@ import trio
 import messenger
 from messenger import rpc
 
-from .rig import MIB, Sample, served, simulated
+from ..support import simulated
+from .rig import MIB, Sample, served
 
 
 @simulated

@@ -1,0 +1,66 @@
+"""The code in the README, the manual and the examples runs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PROGRAMS = {
+    f"{page.stem}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+    )
+}
+
+
+def python(*arguments, cwd):
+    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_program_runs(name, tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAMS[name])
+    done = python("program.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_user_s_programs_pass_strict_type_checks(tmp_path):
+    for name, code in PROGRAMS.items():
+        (tmp_path / f"{name.replace('-', '_')}.py").write_text(code)
+    (tmp_path / "wrong.py").write_text("import messenger\nmessenger.open_messenger('a', rdma=1)\n")
+    # An editable install is invisible to mypy, so in a checkout it is pointed at the source.
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = silent\n")
+    errors = python("-m", "mypy", "--strict", ".", cwd=tmp_path).stdout
+    assert set(re.findall(r"^(\w+)\.py:\d+: error", errors, re.M)) == {"wrong"}, errors
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                slugs = [
+                    re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
+                ]
+                assert anchor in slugs, f"{page.name}: {target}#{anchor}"
+
+
+def test_the_demo_shows_both_ends_rails(tmp_path):
+    done = python(ROOT / "examples/demo.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "'written': 100000000" in done.stdout
+    assert done.stdout.count("is active") == done.stdout.count("why:") == 2
+
+
+def test_the_fuzzer_finds_the_planted_bug_and_tells_a_short_story(tmp_path):
+    example = ROOT / "examples/fuzz_replication.py"
+    story = python(example, cwd=tmp_path).stdout
+    assert story.count("Fault(") == 1 and "kind='restart'" in story
+    assert python(example, "--fixed", cwd=tmp_path).stdout == "No bug found.\n"
