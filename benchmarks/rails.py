@@ -3,6 +3,7 @@
 import socket
 import statistics
 import time
+from dataclasses import replace
 
 import trio
 
@@ -10,7 +11,7 @@ from tests.lab import guest
 from tests.namespaces import MANAGEMENT, SUBNETS, two_hosts
 from tests.puppet import pair
 
-from .report import bounded, ratio
+from .report import Row, bounded, ratio
 
 MIB = 1 << 20
 RAILS = ["eth1", "eth2"]
@@ -105,8 +106,10 @@ async def ask_urgently(puppet):
     async with urgent, trio.open_nursery() as nursery:
         nursery.start_soon(ask)
         await bulk.receive()
+        loaded = len(times)
+        await trio.sleep(4)
         nursery.cancel_scope.cancel()
-    return statistics.quantiles(times, n=100)[98] * 1e3
+    return [statistics.quantiles(part, n=100) for part in (times[:loaded], times[loaded:])]
 
 
 def urgency():
@@ -114,8 +117,12 @@ def urgency():
         hosts[0].limit("eth1", "1000mbit")
         a, b = puppets(hosts, ["eth1"])
         b.job.send(("apply", (answer_urgently,), {}))
-        p99 = a.apply(ask_urgently)
-    return bounded("urgent round trip beside a 1 GiB message on 1 Gb/s, p99", p99, "ms", 10)
+        loaded, idle = a.apply(ask_urgently)
+    title = "urgent round trip beside a 1 GiB message on 1 Gb/s"
+    yield Row(f"{title}, median", f"{loaded[49] * 1e3:.2f} ms", f"idle: {idle[49] * 1e3:.2f}")
+    yield replace(
+        bounded(f"{title}, p99", loaded[98] * 1e3, "ms", 10), against=f"idle: {idle[98] * 1e3:.2f}"
+    )
 
 
 async def until_it_carries(puppet, netdev):
@@ -149,7 +156,7 @@ def failover(fault, cure):
 def run(options):
     for rates in (1000, 1000), (1000, 250):
         yield from striping(rates, 3 * options.seconds)
-    yield urgency()
+    yield from urgency()
     for title, most, fault, cure in [
         (
             "the sender's link goes down",

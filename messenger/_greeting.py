@@ -91,6 +91,7 @@ class Greeting:
             seal,
             self._node.scratch,
             rtt=self.rtt,
+            wire_rtt=link.wire_rtt(),
             register=register,
             is_unreachable=link.is_unreachable,
         )

@@ -19,7 +19,11 @@ from .records import MAX_BODY, RecordReader, Seal
 ACK_EVERY: Final = 32 << 10
 """A reader confirms at once after this many bytes, and otherwise on its next tick."""
 
-_QUEUE_TIME = 0.003  # how long a small message may wait behind bulk data
+SHORT_QUEUE: Final = 0.003
+"""How long another channel's message may wait behind bulk data."""
+LONG_QUEUE: Final = 0.02
+"""With one channel nothing can overtake, and this rides out a hiccup at either end."""
+
 _CHUNK_TIME = 0.001
 _LARGE_CHUNK = 1 << 20
 _MAX_WINDOW = 32 << 20
@@ -66,6 +70,7 @@ class Rail:
         scratch: memoryview,
         *,
         rtt: float,
+        wire_rtt: float = float("inf"),
         register: Register | None = None,
         is_unreachable: Callable[[], bool] = bool,
     ) -> None:
@@ -100,8 +105,9 @@ class Rail:
         self.stalled: float | None = None
         self.next_ping = 0.0
 
-        self.rtt = rtt
+        self.rtt, self._wire_rtt = rtt, wire_rtt
         self.rate = _GUESSED_RATE
+        self.queue_time = SHORT_QUEUE
         self._timed_bytes, self._timed_seconds = 2.0 * UNIT, 2 * UNIT / _GUESSED_RATE
         self.timed_at = 0.0
         # A card's queue drains in microseconds, so there it is Python that large chunks spare.
@@ -153,7 +159,7 @@ class Rail:
             self.window = min(2 * self.window, _MAX_WINDOW)
         else:
             least = max(4 * self._least_chunk, 2 * self.chunk_size + ACK_EVERY)
-            wanted = max(rate * (2 * self.rtt + _QUEUE_TIME), least)
+            wanted = max(rate * (2 * min(self.rtt, self._wire_rtt) + self.queue_time), least)
             self.window += int(min(wanted, _MAX_WINDOW) - self.window) // 4
 
     def forget_slowness(self, now: float) -> None:

@@ -27,7 +27,7 @@ from .errors import ProtocolError, Reason
 from .frames import UNIT
 from .health import Timeouts, Verdict
 from .outbound import Chunk, Grant, Outbound
-from .rail import ACK_EVERY, Parcel, Rail, Region, Tier, quickest
+from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Parcel, Rail, Region, Tier, quickest
 from .records import ACK, CHUNK, CONTROL, END, PING, PLACED, SEGMENT, Body, Damaged, Header
 from .scheduler import Segment, Tallies
 from .sequence import PARCEL_COST, SEND_AHEAD, Sequencer
@@ -430,6 +430,7 @@ class Session:
                 self._give_up()
 
     def _check(self, rail: Rail, now: float) -> None:
+        rail.queue_time = SHORT_QUEUE if len(self.channels.flows) > 1 else LONG_QUEUE
         if rail.owed:
             self._signals.setdefault(rail, ACK)
         if not rail.flight:

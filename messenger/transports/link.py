@@ -6,6 +6,7 @@ delivered is sent again by the connection.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
@@ -58,6 +59,10 @@ class Link(ABC):
     def is_unreachable(self) -> bool:
         """Whether the peer's kernel or card is silent too, which a merely busy peer's is not."""
         return False
+
+    def wire_rtt(self) -> float:
+        """The shortest round trip beneath the link, which no busy process has lengthened."""
+        return math.inf
 
     def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
         """Make `buffer` a source for `write`, or with `lend` a target for this peer's alone.

@@ -14,7 +14,7 @@ from ..fabric.endpoint import Endpoint
 from ..protocols.errors import Reason
 from .link import LinkError, Listener, StreamLink
 
-_TCP_INFO = struct.Struct("2x BB")  # tcpi_retransmits, tcpi_probes
+_TCP_INFO = struct.Struct("=2x BB 144x I")  # tcpi_retransmits, tcpi_probes, tcpi_min_rtt
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
 _CLOSED = Reason("link_closed", "this end closed the link")
 
@@ -108,9 +108,15 @@ class TcpLink(StreamLink):
     def is_unreachable(self) -> bool:
         if self._fd < 0:
             return True
+        retransmits, unanswered_probes, _ = self._info()
+        return retransmits > 1 or unanswered_probes > 1
+
+    def wire_rtt(self) -> float:
+        return self._info()[2] / 1e6
+
+    def _info(self) -> tuple[int, ...]:
         info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        retransmits, unanswered_probes = _TCP_INFO.unpack(info)
-        return bool(retransmits > 1 or unanswered_probes > 1)
+        return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
 
     def tie(self, endpoint: Endpoint) -> None:
         try:
