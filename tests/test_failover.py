@@ -280,3 +280,19 @@ async def test_a_busy_event_loop_still_fails_over(fabric, busy):
         with trio.fail_after(60 * busy):
             await transfer(link.x, link.y, [noise(3 * MIB)])
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("name", ["b", "stranger"])
+@simulated(**TCP)
+async def test_another_messenger_at_a_rail_s_address_is_no_restart(fabric, name):
+    host = fabric.host("b")
+    async with connected(fabric) as link, host.open_messenger(name, listen="0.0.0.0:1") as other:
+        host.cards[1].blackhole()
+        listeners = host._machine.listeners
+        listeners[host.cards[1].address, 6800] = listeners["0.0.0.0", 1]
+        host.cards[1].reset()
+        fabric.heal()
+        await trio.sleep(10)
+        assert [rail.state for rail in rails(link.ab)] == ["active", "down"]
+        assert not other.statistics().connections
+        await transfer(link.x, link.y, [b"to the right peer"])

@@ -103,7 +103,20 @@ def test_routed_vlans(lab):
     (rail,) = a.until("rdma", "active", 1)
     assert (rail.vlan, b.until("rdma", "active", 1)[0].vlan) == (100, 200)
     assert carry(a, b, MIXED, 5).keys() == {("rdma", "eth1.100")}
-    assert command(lab.a, "doctor")[0] == 0
+
+
+def test_the_commands_find_nothing_wrong_with_a_healthy_fabric(lab):
+    lab.fabric("routed", reuse=True)
+    serve(lab.b)
+    assert command(lab.a, "doctor", f"203.0.113.2:{PORT}", "--insecure")[0] == 0
+    status, output = command(lab.a, "ping", f"203.0.113.2:{PORT}", "--insecure", "--json")
+    active = [rail for rail in json.loads(output)["rails"] if rail["state"] == "active"]
+    assert (status, [(rail["transport"], rail["vlan"]) for rail in active]) == (0, [("rdma", 100)])
+    assert "eth1.100" in command(lab.a, "gids")[1]
+    status, output = command(
+        lab.a, "doctor", f"203.0.113.2:{PORT}", "--insecure", "--rail", "gid_index=0"
+    )
+    assert status == 1 and "link-local" in output
 
 
 @pytest.mark.parametrize("forced", ["a", "ab"])
