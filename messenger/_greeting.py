@@ -7,14 +7,14 @@ from typing import Any
 
 import trio
 
-from ._bytes import crc32c
 from ._errors import ConfigError
 from ._node import Node
+from ._seals import QuickChecksumSeal, QuickSeal
 from .fabric.address import Address, is_loopback
 from .protocols.errors import ProtocolError, Reason
 from .protocols.handshake import Handshake, Hello, Refused
 from .protocols.rail import Rail, Tier
-from .protocols.records import ChecksumSeal, CipherSeal, Seal
+from .protocols.records import CipherSeal, Seal
 from .transports.link import Link, LinkError, StreamLink
 
 
@@ -78,13 +78,14 @@ class Greeting:
             pass
 
     def rail(self, number: int, tier: Tier, *, encrypt: bool) -> Rail:
-        link, seal, register = self.link, Seal(), None
+        link, register = self.link, None
+        seal: Seal
         if encrypt:
             seal = CipherSeal(*self.handshake.ciphers)
         elif isinstance(link, StreamLink):
-            seal = ChecksumSeal(crc32c)
+            seal = QuickChecksumSeal()
         else:
-            register = link.register
+            seal, register = QuickSeal(), link.register
         return Rail(
             number,
             tier,

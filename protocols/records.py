@@ -30,6 +30,7 @@ MAX_BODY: Final = 4 << 20
 Header: TypeAlias = tuple[int, ...]
 """kind, unit, size, number, confirmed (records on this rail), acknowledged (segments)"""
 Body: TypeAlias = bytes | memoryview
+Record: TypeAlias = tuple[Header, Body]
 
 _HEADER = struct.Struct("<HHIQQQ")
 _CHECKED_HEADER = struct.Struct(_HEADER.format + "I")
@@ -48,8 +49,12 @@ class Seal:
     head_size = _HEADER.size
     tag_size = 0
 
-    def close(self, header: Header, body: Body) -> tuple[bytes, Body]:
+    def close(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
         return _HEADER.pack(*header), body
+
+    def open_small(self, data: memoryview, count: int, /) -> tuple[list[Record], int]:
+        """A short cut: any number of the whole records that `data[:count]` starts with."""
+        return [], 0
 
     def open_head(self, head: memoryview) -> Header:
         return _HEADER.unpack(head)
@@ -67,7 +72,7 @@ class ChecksumSeal(Seal):
         self._crc32c = crc32c
         self._expected = 0
 
-    def close(self, header: Header, body: Body) -> tuple[bytes, Body]:
+    def close(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
         crc32c = self._crc32c
         head = _CHECKED_HEADER.pack(*header, crc32c(body))
         return head + _CRC.pack(crc32c(head)), body
@@ -129,7 +134,7 @@ class CipherSeal(Seal):
     def __init__(self, sending: Cipher, receiving: Cipher) -> None:
         self._encrypt, self._decrypt = sending.encrypt, receiving.decrypt
 
-    def close(self, header: Header, body: Body) -> tuple[bytes, Body]:
+    def close(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
         return self._encrypt(_HEADER.pack(*header)), self._encrypt(body)
 
     def open_head(self, head: memoryview) -> Header:
@@ -158,7 +163,7 @@ class RecordReader:
         self._target = scratch
         self._filled = 0
 
-    def advance(self, count: int) -> list[tuple[Header, Body]]:
+    def advance(self, count: int) -> list[Record]:
         """Return the records that `count` more bytes complete."""
         seal = self._seal
         if self._header is not None:
@@ -167,8 +172,10 @@ class RecordReader:
         if self._spill:
             data = memoryview(self._spill + data[:count])
             count, self._spill = len(data), b""
-        records: list[tuple[Header, Body]] = []
-        start, head_size = 0, seal.head_size
+        records, start = seal.open_small(data, count)
+        if start == count:
+            return records
+        head_size = seal.head_size
         while (middle := start + head_size) <= count:
             header = seal.open_head(data[start:middle])
             if header[2] > MAX_BODY:
@@ -193,7 +200,7 @@ class RecordReader:
         target[: self._filled] = so_far
         self._target, self.room = target, target[self._filled :]
 
-    def _continue_body(self, header: Header, count: int) -> list[tuple[Header, Body]]:
+    def _continue_body(self, header: Header, count: int) -> list[Record]:
         self._filled += count
         if count < len(self.room):
             self.room = self.room[count:]

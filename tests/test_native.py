@@ -7,6 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from messenger._bytes import crc32c, crc32c_portable
+from messenger._seals import QuickChecksumSeal, QuickSeal
+from messenger.protocols.errors import ProtocolError
+from messenger.protocols.records import ChecksumSeal, Damaged, RecordReader, Seal
 
 from .standin.build import sanitizer_environment
 from .support import noise
@@ -30,9 +33,47 @@ def test_the_processor_s_crc32c_agrees_with_the_portable_one(start, size):
     assert crc32c(view) == crc32c_portable(view)
 
 
+def read_all(seal, data, step):
+    reader, records = RecordReader(seal, memoryview(bytearray(1 << 15))), []
+    try:
+        while data:
+            count = min(len(data), len(reader.room), step)
+            reader.room[:count], data = data[:count], data[count:]
+            records += [(header, bytes(body)) for header, body in reader.advance(count)]
+    except (Damaged, ProtocolError) as error:
+        records.append(str(error))
+    return records
+
+
+@given(
+    st.sampled_from([(QuickSeal, Seal), (QuickChecksumSeal, lambda: ChecksumSeal(crc32c))]),
+    st.lists(
+        st.tuples(
+            *[st.integers(0, 2**16 - 1)] * 2,
+            st.integers(0, 99) | st.integers(4090, 4100),
+            *[st.integers(0, 2**64 - 1)] * 3,
+        ),
+        min_size=1,
+        max_size=5,
+    ),
+    st.integers(1, 300) | st.just(1 << 15),
+    st.data(),
+)
+def test_the_quick_seals_agree_with_the_plain_ones(seals, headers, step, data):
+    records = [(header, bytes(DATA[: header[2]])) for header in headers]
+    quick, plain = (b"".join(b"".join(seal().close(*each)) for each in records) for seal in seals)
+    assert quick == plain
+    assert read_all(seals[0](), quick, step) == records
+    damaged = bytearray(quick)
+    damaged[data.draw(st.integers(0, min(len(quick) - 1, 300)))] ^= data.draw(st.integers(1, 255))
+    assert read_all(seals[0](), damaged, step) == read_all(seals[1](), damaged, step)
+
+
 def test_the_c_that_needs_no_rdma_passes_under_the_sanitizers():
     tests = ["tests/test_native.py", "tests/protocols/test_fuzz.py", "tests/test_messages.py"]
-    chosen = "crc32c or walker or decoding or buffers_of_any or objects_arrive or cannot_go"
+    chosen = (
+        "crc32c or quick or walker or decoding or buffers_of_any or objects_arrive or cannot_go"
+    )
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
     environment = os.environ | sanitizer_environment()
     done = subprocess.run(

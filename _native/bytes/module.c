@@ -2,7 +2,7 @@
  * messenger._bytes: the calls that every message makes.
  *
  * These are plain extension functions on the stable ABI, because a cffi call with a buffer costs
- * ten times as much, and a small message makes six of them.
+ * ten times as much, and a small message makes several.
  */
 #define PY_SSIZE_T_CLEAN
 #define Py_LIMITED_API 0x030b0000
@@ -16,6 +16,7 @@
 
 enum {
 	LONG_ENOUGH_TO_SHARE = 64 << 10, /* below this, letting go of the GIL costs more */
+	WORTH_COPYING = 4 << 10,         /* for no more, a view costs more than a copy */
 	MALLOC_KEEPS = 31 << 20,         /* glibc recycles no larger block */
 };
 
@@ -34,6 +35,16 @@ static int has_arguments(Py_ssize_t count, Py_ssize_t wanted)
 	if (count != wanted)
 		PyErr_Format(PyExc_TypeError, "expected %zd arguments", wanted);
 	return count == wanted;
+}
+
+/* Takes over both references, either of which may be NULL after a failure. */
+static PyObject *pair(PyObject *first, PyObject *second)
+{
+	PyObject *both = first && second ? PyTuple_Pack(2, first, second) : NULL;
+
+	Py_XDECREF(first);
+	Py_XDECREF(second);
+	return both;
 }
 
 static PyObject *checksum(PyObject *data, uint32_t (*function)(const void *, size_t))
@@ -56,6 +67,79 @@ static PyObject *crc32c(PyObject *Py_UNUSED(module), PyObject *data)
 static PyObject *crc32c_portable(PyObject *Py_UNUSED(module), PyObject *data)
 {
 	return checksum(data, msgr_crc32c_portable);
+}
+
+static PyObject *close_checked(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+	uint8_t head[MSGR_CHECKED_HEAD];
+	uint64_t fields[MSGR_FIELDS];
+	Py_buffer body;
+
+	if (!has_arguments(count, 2))
+		return NULL;
+	for (int i = 0; i < MSGR_FIELDS; i++) {
+		PyObject *field = PyTuple_GetItem(args[0], i);
+
+		if (!field || ((fields[i] = PyLong_AsUnsignedLongLong(field)) == UINT64_MAX &&
+			       PyErr_Occurred()))
+			return NULL;
+	}
+	if (PyObject_GetBuffer(args[1], &body, PyBUF_SIMPLE))
+		return NULL;
+	msgr_head_write(head, fields, WORK(body.len, msgr_crc32c(body.buf, body.len)));
+	PyBuffer_Release(&body);
+	return pair(PyBytes_FromStringAndSize((char *)head, sizeof(head)), Py_NewRef(args[1]));
+}
+
+static PyObject *header_of(const uint64_t fields[MSGR_FIELDS])
+{
+	PyObject *header = PyTuple_New(MSGR_FIELDS);
+
+	for (int i = 0; header && i < MSGR_FIELDS; i++) {
+		PyObject *field = PyLong_FromUnsignedLongLong(fields[i]);
+
+		if (!field || PyTuple_SetItem(header, i, field))
+			Py_CLEAR(header);
+	}
+	return header;
+}
+
+static PyObject *open_small(PyObject *const *args, Py_ssize_t count, bool checked)
+{
+	const uint8_t *data, *body;
+	uint64_t fields[MSGR_FIELDS];
+	Py_ssize_t size, used = 0;
+	PyObject *records;
+	Py_buffer view;
+
+	if (!has_arguments(count, 2) || ((size = PyLong_AsSsize_t(args[1])) == -1 && PyErr_Occurred()) ||
+	    PyObject_GetBuffer(args[0], &view, PyBUF_SIMPLE))
+		return NULL;
+	data = view.buf;
+	size = Py_MAX(0, Py_MIN(size, view.len));
+	records = PyList_New(0);
+	while (records &&
+	       (body = msgr_record_read(data + used, size - used, checked, WORTH_COPYING, fields))) {
+		PyObject *record = pair(header_of(fields),
+					PyBytes_FromStringAndSize((char *)body, fields[MSGR_SIZE]));
+
+		if (!record || PyList_Append(records, record))
+			Py_CLEAR(records);
+		Py_XDECREF(record);
+		used = body + fields[MSGR_SIZE] - data;
+	}
+	PyBuffer_Release(&view);
+	return pair(records, PyLong_FromSsize_t(used));
+}
+
+static PyObject *open_bare(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+	return open_small(args, count, false);
+}
+
+static PyObject *open_checked(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+{
+	return open_small(args, count, true);
 }
 
 static PyObject *socket_send(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
@@ -171,10 +255,13 @@ static PyObject *plain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
 /* messenger/_bytes.pyi describes them. */
 static PyMethodDef functions[] = {
 	{ "check_msgpack", check_msgpack, METH_VARARGS, NULL },
+	{ "close_checked", FAST(close_checked), NULL },
 	{ "crc32c", crc32c, METH_O, NULL },
 	{ "crc32c_portable", crc32c_portable, METH_O, NULL },
 	{ "is_plain", FAST(plain), NULL },
 	{ "new_bytes", new_bytes, METH_O, NULL },
+	{ "open_bare", FAST(open_bare), NULL },
+	{ "open_checked", FAST(open_checked), NULL },
 	{ "socket_receive", FAST(socket_receive), NULL },
 	{ "socket_send", FAST(socket_send), NULL },
 	{ 0 },
