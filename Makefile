@@ -20,7 +20,7 @@ lint: .venv/.dev
 		-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 quick: .venv/.dev
-	$(BIN)/pytest -m "not (lab or packaging or standin or netns)"
+	$(BIN)/pytest -n 2 -m "not (lab or packaging or standin or netns or slow)"
 
 wheels: .venv/.dev
 	$(BIN)/python -m tests.on_wheel --all

@@ -17,10 +17,24 @@ from ._tasks import Line
 _SLICE = 500e-6
 _FORGIVEN = 6  # a peer that was asleep is slow once or twice, and then spins too
 _MOST_MISSES = _FORGIVEN + 12
+_WAKING = 20e-6  # about what a spin saves when it finds something
+_MOST_SAVED = 0.01
+_PENANCE = 100  # times as long as the core was lost for
 
 
 class Pace:
-    __slots__ = ("_chores", "_line", "_misses", "_runnable", "_skips", "_spin", "clock", "due")
+    __slots__ = (
+        "_chores",
+        "_line",
+        "_misses",
+        "_resume",
+        "_runnable",
+        "_saved",
+        "_skips",
+        "_spin",
+        "clock",
+        "due",
+    )
 
     def __init__(self, clock: Callable[[], float], spin: float) -> None:
         self.clock = clock
@@ -28,6 +42,7 @@ class Pace:
         """Call `rest` once `clock()` has passed this."""
         self._spin = spin
         self._skips = self._misses = 0
+        self._saved, self._resume = _MOST_SAVED, 0.0
         # `current_statistics` would tell us, but takes time in proportion to open descriptors.
         runner = getattr(trio.lowlevel.current_task(), "_runner", None)
         self._runnable = getattr(runner, "runq", ())
@@ -48,16 +63,27 @@ class Pace:
             self._skips -= self._skips > 0
             return False
         clock, found = self.clock, False
-        give_up = clock() + self._spin
-        while not found and clock() < give_up:
+        if (now := clock()) < self._resume:
+            return False
+        give_up = now + self._spin
+        while not found and now < give_up:
             os.sched_yield()  # the peer may be waiting for this very core
-            found = poll()
-        if clock() < give_up:
+            found, now = poll(), clock()
+        if now < give_up:
             self._misses -= self._misses > 0
+            self._saved += _WAKING
         else:
-            self._misses = min(self._misses + 2, _MOST_MISSES)
-            self._skips = 1 << self._misses >> _FORGIVEN
+            self._back_off(now, now - give_up)
         return found
+
+    def _back_off(self, now: float, overrun: float) -> None:
+        self._misses = min(self._misses + 2, _MOST_MISSES)
+        self._skips = 1 << self._misses >> _FORGIVEN
+        # A busy process keeps a yielded core for milliseconds, while a sleeper would preempt it.
+        # So a few misses can cost more than many finds save.
+        self._saved = min(self._saved, _MOST_SAVED) - overrun
+        if self._saved < 0:
+            self._saved, self._resume = 0.0, now + min(_PENANCE * overrun, 1.0)
 
     def soon(self, chore: Callable[[], None]) -> None:
         """Call it once the tasks that are now runnable have run."""

@@ -1,7 +1,7 @@
 """Build the wheel, and run the tests outside the lab against it on each supported Python.
 
-They run away from the checkout, so that nothing but the wheel can be imported. The property tests
-and the stand-in take most of the time, so without --all they run on the first Python only.
+They run away from the checkout, so that nothing but the wheel can be imported. Without --all, the
+tests that take most of the time run on the first Python only.
 """
 
 import os
@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -61,37 +60,31 @@ def find_python(version, folder):
 
 
 def check(version, wheel, folder):
-    """Return whether all is well, and what to print."""
+    """Return whether all is well."""
+    print(f"The wheel on Python {version}:", flush=True)
     folder.mkdir()
     if not (python := find_python(version, folder / "python")):
-        return os.environ.get("CI") != "true", f"PYTHON {version} WAS NOT FOUND, AND IS SKIPPED"
+        print(f"PYTHON {version} WAS NOT FOUND, AND IS SKIPPED")
+        return os.environ.get("CI") != "true"
     for name in NEEDED:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
     left_out = "lab or packaging"
     if version != VERSIONS[0] and "--all" not in sys.argv:
-        left_out += " or standin or hypothesis"
+        left_out += " or standin or netns or hypothesis or slow"
     own = folder / "venv/bin/python"
-    for command in [
+    commands = [
         [python, "-m", "venv", "--without-pip", "venv"],
         [sys.executable, "-m", "pip", "--python", own, "install", "-q", wheel, "--group", "test"],
-        [own, "-m", "pytest", "-q", "-m", f"not ({left_out})"],
-    ]:
-        done = subprocess.run(
-            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
-        if done.returncode:
-            break
-    return not done.returncode, f"The wheel on Python {version}:\n{done.stdout}"
+        [own, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", "-m", f"not ({left_out})"],
+    ]
+    return not any(subprocess.run(command, cwd=folder).returncode for command in commands)
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(2) as pool:
-        folder, passed = Path(name), True
-        _, wheel = build(folder)
-        for good, output in pool.map(lambda each: check(each, wheel, folder / each), VERSIONS):
-            print(output, flush=True)
-            passed &= good
-    return 0 if passed else 1
+    with tempfile.TemporaryDirectory() as name:
+        _, wheel = build(folder := Path(name))
+        passed = [check(version, wheel, folder / version) for version in VERSIONS]
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

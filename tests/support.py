@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import trio
 
 import messenger
+from messenger._tasks import open_background
 from messenger.testing import Fabric
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -20,6 +21,12 @@ def noise(size, seed=0):
     return (block * (size // (MIB + 1) + 1))[:size]
 
 
+async def watchdog():
+    """Not a deadline around the test, which its RPC calls would carry."""
+    await trio.sleep(86400)
+    raise AssertionError("the test is stuck")
+
+
 def simulated(test=None, **options):
     """Run an async test in virtual time, and give it the fabric as its first argument."""
     if test is None:
@@ -27,7 +34,8 @@ def simulated(test=None, **options):
 
     def run(**fixtures):
         async def main():
-            with trio.fail_after(86400):
+            async with open_background() as nursery:
+                nursery.start_soon(watchdog)
                 await test(fabric, **fixtures)
 
         fabric = Fabric(**options)

@@ -59,6 +59,7 @@ def test_the_demo_shows_both_ends_rails(tmp_path):
     assert done.stdout.count("is active") == done.stdout.count("why:") == 2
 
 
+@pytest.mark.slow
 def test_the_fuzzer_finds_the_planted_bug_and_tells_a_short_story(tmp_path):
     example = ROOT / "examples/fuzz_replication.py"
     story = python(example, cwd=tmp_path).stdout

@@ -66,6 +66,7 @@ async def test_traffic_goes_rdma_then_tcp_then_rdma(fabric, caplog):
         assert sent(link.ab, "tcp") == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [16 * KIB, 256 * KIB])
 @pytest.mark.parametrize("host", ["a", "b"])
 @pytest.mark.parametrize(
@@ -132,6 +133,7 @@ async def test_a_flapping_rail_is_damped(fabric):
         await active(link.ab, "tcp", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [16 * KIB, MIB])
 @simulated(**TCP)
 async def test_a_very_slow_rail_cannot_stall_the_channel(fabric, size):
@@ -142,6 +144,7 @@ async def test_a_very_slow_rail_cannot_stall_the_channel(fabric, size):
             await transfer(link.x, link.y, [noise(size)] * (128 * MIB // size))
 
 
+@pytest.mark.slow
 @simulated(**TCP)
 async def test_striping_follows_each_rail_s_rate(fabric):
     async with connected(fabric) as link:

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -69,6 +70,7 @@ def test_the_quick_seals_agree_with_the_plain_ones(seals, headers, step, data):
     assert read_all(seals[0](), damaged, step) == read_all(seals[1](), damaged, step)
 
 
+@pytest.mark.slow
 def test_the_c_that_needs_no_rdma_passes_under_the_sanitizers():
     tests = ["tests/test_native.py", "tests/protocols/test_fuzz.py", "tests/test_messages.py"]
     chosen = (

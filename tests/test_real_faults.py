@@ -85,6 +85,7 @@ async def test_numbered_messages_survive_a_hundred_stalls_and_resets(nursery, se
     assert min(received) > 100
 
 
+@pytest.mark.slow
 async def test_a_busy_or_stopped_peer_is_not_a_bad_rail(echo):
     async def endure(stop):
         process, address = echo()

@@ -243,6 +243,7 @@ async def test_a_daemon_that_stops_on_a_message_acknowledges_it(fabric):
             await a.flush("b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("forgetful", [False, True])
 def test_random_steps_among_many_peers(forgetful):
     chance, sent = random.Random(1), {}
