@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ._events import Broadcast
 from ._log import log
 from ._node import Node
 from ._statistics import Peer, RailEvent, RailStatistics, State, Step
+from .fabric.endpoint import Endpoint
 from .fabric.pairing import Path
 from .protocols.errors import Reason
 from .protocols.rail import Rail
 from .protocols.session import Session
 
 _MOST_ENTRIES = 300
+_NEWS_LAG = 10.0
+_ROOT_CAUSES = {"link_down", "address_gone", "device_lost"}
 _PROBING = Reason("rdma_probing", "the RDMA paths are still being probed")
 _STALLED = Reason("stalled", "the peer answers on other rails but not on this one")
 _DRAINED = Reason("drained", "it was drained for maintenance", "Restore it when that is done.")
@@ -30,12 +35,16 @@ class Entry:
     reason: Reason | None = None
     """Why it is down, or a remark on it while it is up."""
     step: Step | None = None
+    lost_at: float = -math.inf
     mtu: int | None = None
     drained_here: bool = False
     drained_by_peer: bool = False
     bytes_sent: int = 0
     bytes_received: int = 0
     shown: tuple[State, str | None] | None = None
+
+    def knows_root_cause(self) -> bool:
+        return self.reason is not None and self.reason.code in _ROOT_CAUSES
 
 
 class Board:
@@ -66,8 +75,20 @@ class Board:
         if entry.rail:
             entry.bytes_sent += entry.rail.bytes_sent
             entry.bytes_received += entry.rail.bytes_received
+            entry.lost_at = self._node.now()
             self._node.retired.add(entry.path.local, entry.rail)
+        elif step == "traffic" and entry.knows_root_cause():
+            return  # the peer is telling us the symptom
         entry.rail, entry.reason, entry.step = None, reason, step
+
+    def blame(self, affected: Callable[[Endpoint], bool], cause: Reason) -> None:
+        """A link may fail before the host says why. Give the cause to those that just did."""
+        recently = self._node.now() - _NEWS_LAG
+        for entry in self.entries.values():
+            just_lost = not entry.rail and entry.lost_at > recently
+            if just_lost and not entry.knows_root_cause() and affected(entry.path.local):
+                entry.reason = cause
+        self.publish()
 
     def why_not_rdma(self) -> Reason:
         rdma = [entry for entry in self.entries.values() if entry.path.transport == "rdma"]

@@ -169,12 +169,17 @@ class Paths:
         now = self.node.survey.inventory
         reason = Reason("address_gone", f"{self.node.name} no longer has the rail's address")
         self._drop(lambda end: holds(former, end) and not holds(now, end), reason)
+        # Only a link can tell that its device has gone: a scan may merely have failed to open it.
+        gone = {port.device for port in former.ports} - {port.device for port in now.ports}
+        reason = Reason("device_lost", f"{self.node.name} no longer has the rail's device")
+        self.board.blame(lambda end: end.transport == "rdma" and end.device in gone, reason)
 
     def _drop(self, affected: Callable[[Endpoint], bool], reason: Reason) -> None:
         for entry in self.board.live():
             if entry.rail and affected(entry.path.local):
                 self.engine.drop_rail(entry.rail, reason)
         self.engine.flush()
+        self.board.blame(affected, reason)
 
     # What the engine says
 

@@ -157,6 +157,24 @@ async def test_striping_follows_each_rail_s_rate(fabric):
         assert rails(link.ab)[1].bytes_sent - slow < 100
 
 
+@pytest.mark.parametrize("host", "ab")
+@simulated
+async def test_the_cause_replaces_a_symptom_that_came_first(fabric, host):
+    async with connected(fabric) as link:
+        connection = link.ab if host == "a" else link.ba
+        await active(connection, "rdma", 2)
+        card = fabric.host(host).cards[1]
+        card.blackhole()
+        card.reset()
+        await trio.sleep(0.01)
+        (symptom,) = [r.reason for r in rails(connection, "rdma") if r.netdev == card.name]
+        assert symptom.code != "link_down"
+        card.cut()
+        await trio.sleep(3)
+        (cause,) = [r.reason for r in rails(connection, "rdma") if r.netdev == card.name]
+        assert cause.code == "link_down"
+
+
 @simulated
 async def test_a_peer_that_is_silent_for_ten_seconds_is_not_dead(fabric):
     async with connected(fabric, reconnect_timeout=0) as link:

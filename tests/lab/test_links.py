@@ -152,7 +152,8 @@ def test_a_removal_is_let_through_and_the_device_works_when_it_returns(lab, rail
     lab.fabric("iwarp", reuse=True)
     device = links.RAILS[rail][1]
     ours, theirs = suffer(lab, rail, f"timeout 30 rdma link delete {device}", RESTORE[rail])
-    assert ours == "device_lost"
+    # siw closes its socket as it goes, which may be the first news. A messenger then corrects it.
+    assert ours == "device_lost" or (rail, ours) == ("siw", "link_reset")
     assert theirs in ("link_reset", "retry_exceeded")
 
 

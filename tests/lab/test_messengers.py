@@ -223,6 +223,7 @@ def test_iwarp_and_roce_share_a_channel_and_devices_come_and_go(lab):
     for host, device, card in (lab.a, "siw1", "eth1"), (lab.b, "rxe2", "eth2"):
         b.received(more=6)
         host.sh(f"timeout 10 rdma link delete {device}")
+        assert (a if host is lab.a else b).until_reason("rdma", "device_lost").device == device
         a.until("rdma", "active", 1)
         b.received(more=6)
         host.sh(f"{device[:3]} {device} {card}")
