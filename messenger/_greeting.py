@@ -9,12 +9,12 @@ import trio
 
 from ._errors import ConfigError
 from ._node import Node
-from ._seals import QuickChecksumSeal, QuickSeal
+from ._seals import QuickChecksumSeal, QuickCipherSeal, QuickSeal
 from .fabric.address import Address, is_loopback
 from .protocols.errors import ProtocolError, Reason
 from .protocols.handshake import Handshake, Hello, Refused
 from .protocols.rail import Rail, Tier
-from .protocols.records import CipherSeal, Seal
+from .protocols.records import Seal
 from .transports.link import Link, LinkError, StreamLink
 
 
@@ -81,7 +81,7 @@ class Greeting:
         link, register = self.link, None
         seal: Seal
         if encrypt:
-            seal = CipherSeal(*self.handshake.ciphers)
+            seal = QuickCipherSeal(*self.handshake.ciphers)
         elif isinstance(link, StreamLink):
             seal = QuickChecksumSeal()
         else:

@@ -37,6 +37,8 @@ _CHECKED_HEADER = struct.Struct(_HEADER.format + "I")
 _CRC = struct.Struct("<I")
 _CRC_RESIDUE = 0x48674BC7  # of any bytes followed by their own CRC32C
 _TAG_SIZE = 16
+_LARGE = 64 << 10
+_FORGED = "a record failed its authentication"
 
 
 class Damaged(Exception):
@@ -61,6 +63,14 @@ class Seal:
 
     def open_body(self, body: memoryview) -> Body:
         return body
+
+    def open_into(self, body: memoryview, target: memoryview) -> None:
+        """Only for a seal with a tag, whose bodies cannot be read straight into place."""
+        raise NotImplementedError
+
+    def workspace(self, size: int) -> memoryview:
+        """Memory that is about to be overwritten."""
+        return memoryview(bytearray(size))
 
 
 class ChecksumSeal(Seal):
@@ -113,9 +123,20 @@ class Cipher:
         try:
             plain = self._aead.decrypt(self._count.to_bytes(12), sealed, associated)
         except InvalidTag:
-            raise Damaged("a record failed its authentication") from None
+            raise Damaged(_FORGED) from None
         self._advance(len(sealed))
         return plain
+
+    def encrypt_into(self, plain: Body, sealed: memoryview) -> None:
+        self._aead.encrypt_into(self._count.to_bytes(12), plain, None, sealed)
+        self._advance(len(sealed))
+
+    def decrypt_into(self, sealed: Body, plain: memoryview) -> None:
+        try:
+            self._aead.decrypt_into(self._count.to_bytes(12), sealed, None, plain)
+        except InvalidTag:
+            raise Damaged(_FORGED) from None
+        self._advance(len(sealed))
 
     def _advance(self, size: int) -> None:
         self._count += 1
@@ -133,15 +154,23 @@ class CipherSeal(Seal):
 
     def __init__(self, sending: Cipher, receiving: Cipher) -> None:
         self._encrypt, self._decrypt = sending.encrypt, receiving.decrypt
+        self._encrypt_into, self._decrypt_into = sending.encrypt_into, receiving.decrypt_into
 
     def close(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
-        return self._encrypt(_HEADER.pack(*header)), self._encrypt(body)
+        head = self._encrypt(_HEADER.pack(*header))
+        if len(body) < _LARGE:
+            return head, self._encrypt(body)
+        self._encrypt_into(body, sealed := self.workspace(len(body) + _TAG_SIZE))
+        return head, sealed
 
     def open_head(self, head: memoryview) -> Header:
         return _HEADER.unpack(self._decrypt(head))
 
     def open_body(self, body: memoryview) -> Body:
         return self._decrypt(body)
+
+    def open_into(self, body: memoryview, target: memoryview) -> None:
+        self._decrypt_into(body, target)
 
 
 class RecordReader:
@@ -184,7 +213,7 @@ class RecordReader:
             if start > count:
                 target = None if seal.tag_size else self.place(header)
                 self._header, self._filled = header, count - middle
-                self._land(target or memoryview(bytearray(start - middle)), data[middle:count])
+                self._land(target or seal.workspace(start - middle), data[middle:count])
                 return records
             records.append((header, seal.open_body(data[middle:start])))
         if start < count:
@@ -194,7 +223,7 @@ class RecordReader:
     def divert(self, target: memoryview) -> None:
         """Stop using this memory that `place` gave, if it is still in use."""
         if target is self._target:
-            self._land(memoryview(bytearray(len(self._target))), self._target[: self._filled])
+            self._land(self._seal.workspace(len(self._target)), self._target[: self._filled])
 
     def _land(self, target: memoryview, so_far: memoryview) -> None:
         target[: self._filled] = so_far
@@ -208,4 +237,7 @@ class RecordReader:
         body, self._header, self._target = self._target, None, self._scratch
         # Another chunk is likely, and any of it that is read with its header is copied twice.
         self.room = self._scratch[:1024] if header[0] == CHUNK else self._scratch
+        if self._seal.tag_size and (target := self.place(header)):
+            self._seal.open_into(body, target)
+            return [(header, target)]
         return [(header, self._seal.open_body(body))]

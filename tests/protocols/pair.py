@@ -2,19 +2,19 @@
 
 from dataclasses import asdict, replace
 
-from messenger._seals import QuickChecksumSeal, QuickSeal
+from messenger._seals import QuickChecksumSeal, QuickCipherSeal, QuickSeal
 from messenger.protocols.channels import Channels, Limits
 from messenger.protocols.handshake import Handshake, Hello, key_of
 from messenger.protocols.health import Timeouts
 from messenger.protocols.rail import Rail, Tier
-from messenger.protocols.records import Cipher, CipherSeal
+from messenger.protocols.records import Cipher
 from messenger.protocols.session import Session
 
 HELLO = Hello("a", 1, 0, True, False, False, 1 << 20, 1 << 24, 128, 1 << 20)
 SEALS = {
     "plain": QuickSeal,
     "checksum": QuickChecksumSeal,
-    "cipher": lambda: CipherSeal(Cipher(bytes(32)), Cipher(bytes(32))),
+    "cipher": lambda: QuickCipherSeal(Cipher(bytes(32)), Cipher(bytes(32))),
 }
 
 
