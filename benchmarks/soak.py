@@ -5,6 +5,8 @@ namespaces, and now and then close or abort and start again. It fails if a messa
 missing, or if memory or descriptors grow.
 """
 
+import ctypes
+import gc
 import logging
 import os
 import statistics
@@ -28,7 +30,10 @@ OPTIONS = {"secret": SECRET, "window": 1 << 20, "encrypt": False}
 
 async def answer_questions(counts):
     while await guest.receive():
-        guest.send((memory(), len(os.listdir("/proc/self/fd")), sum(counts)))
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or the busiest moment so far would look like growth
+        descriptors = len(os.listdir("/proc/self/fd"))
+        guest.send((memory(), descriptors, sys.getallocatedblocks(), sum(counts)))
 
 
 async def hub():
@@ -116,11 +121,13 @@ def main(minutes):
             for name, job in jobs.items():
                 job.send("how are you?")
                 samples[name].append(job.receive())
-    print(f"{len(samples['hub'])} faults, {samples['peers'][-1][2]:,} messages echoed intact")
+    print(f"{len(samples['hub'])} faults, {samples['peers'][-1][-1]:,} messages echoed intact")
     flat = True
     for name, series in samples.items():
         quarter = len(series) // 4  # the first is warm-up
-        for column, (what, unit) in enumerate([("MiB", 1 << 20), ("descriptors", 1)]):
+        for column, (what, unit) in enumerate(
+            [("MiB", 1 << 20), ("descriptors", 1), ("objects", 1)]
+        ):
             early, late = (
                 statistics.median(sample[column] / unit for sample in part)
                 for part in (series[quarter : 2 * quarter], series[-quarter:])

@@ -7,7 +7,6 @@ polls for a moment, as long as that keeps paying.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 
 import trio
@@ -66,8 +65,7 @@ class Pace:
         if (now := clock()) < self._resume:
             return False
         give_up = now + self._spin
-        while not found and now < give_up:
-            os.sched_yield()  # the peer may be waiting for this very core
+        while not found and now < give_up:  # no sched_yield: a busy process would keep the core
             found, now = poll(), clock()
         if now < give_up:
             self._misses -= self._misses > 0
@@ -79,8 +77,8 @@ class Pace:
     def _back_off(self, now: float, overrun: float) -> None:
         self._misses = min(self._misses + 2, _MOST_MISSES)
         self._skips = 1 << self._misses >> _FORGIVEN
-        # A busy process keeps a yielded core for milliseconds, while a sleeper would preempt it.
-        # So a few misses can cost more than many finds save.
+        # A spinner loses its core to a busy process for milliseconds, where a sleeper would
+        # preempt that process. So a few misses can cost more than many finds save.
         self._saved = min(self._saved, _MOST_SAVED) - overrun
         if self._saved < 0:
             self._saved, self._resume = 0.0, now + min(_PENANCE * overrun, 1.0)
