@@ -24,6 +24,8 @@ async def client(address):
                 await channel.send({"op": "write", "data": bytes(size)})
                 print("client: got", await channel.receive(), flush=True)
             show_rails("client", connection)
+            await channel.send_eof()
+            await channel.receive()  # so that the server shows its rails while they are up
 
 
 async def server():
@@ -37,6 +39,7 @@ async def server():
             async for request in channel:
                 await channel.send({"written": len(request["data"])})
             show_rails("server", connection)
+            await channel.send("goodbye")
 
 
 logging.getLogger("messenger").setLevel(logging.ERROR)  # show_rails says the same

@@ -87,6 +87,11 @@ async def test_no_nonce_repeats_across_rails_directions_or_resending(fabric, mon
     class Spy:
         def __init__(self, key):
             self.key, self.decrypt = key, real(key).decrypt
+            self.decrypt_into = real(key).decrypt_into
+
+        def encrypt_into(self, nonce, *rest):
+            used.append((self.key, nonce))
+            return real(self.key).encrypt_into(nonce, *rest)
 
         def encrypt(self, nonce, *rest):
             used.append((self.key, nonce))
