@@ -3,8 +3,10 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from ._channel import Channel
-from ._connection import Connection
+from ._api.channel import Channel
+from ._api.connection import Connection
+from ._api.memory import Buffer
+from ._api.messenger import Messenger, open_messenger
 from ._errors import (
     BufferMismatch,
     ChannelBroken,
@@ -17,8 +19,6 @@ from ._errors import (
     EncodeError,
     PeerRestarted,
 )
-from ._memory import Buffer
-from ._messenger import Messenger, open_messenger
 from ._statistics import (
     ChannelStatistics,
     ConnectionStatistics,

@@ -1,9 +1,13 @@
-from .protocols.records import Body, Header, Record
+from typing import TypeAlias
+
+_Body: TypeAlias = bytes | memoryview
+_Header: TypeAlias = tuple[int, ...]
+_Record: TypeAlias = tuple[_Header, _Body]
 
 def check_msgpack(data: bytes, max_depth: int, max_elements: int, /) -> int:
     """0, or ELOOP if it is too deep, E2BIG if it has too many elements, or else EBADMSG."""
 
-def close_checked(header: Header, body: Body, /) -> tuple[bytes, Body]:
+def encode_checked(header: _Header, body: _Body, /) -> tuple[bytes, _Body]:
     """A record's head, with both checksums, and its body."""
 
 def crc32c(data: bytes | memoryview, /) -> int: ...
@@ -14,8 +18,8 @@ def is_plain(value: object, depth: int, largest: int, /) -> bool:
 def new_bytes(size: int, /) -> bytes:
     """Its content is undefined, and must be filled before anyone sees it."""
 
-def open_bare(data: memoryview, count: int, /) -> tuple[list[Record], int]: ...
-def open_checked(data: memoryview, count: int, /) -> tuple[list[Record], int]:
+def decode_bare(data: memoryview, count: int, /) -> tuple[list[_Record], int]: ...
+def decode_checked(data: memoryview, count: int, /) -> tuple[list[_Record], int]:
     """Both give the small, sound records that `data[:count]` starts with, and where they end."""
 
 def socket_receive(fd: int, buffer: memoryview, /) -> int: ...

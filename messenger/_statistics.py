@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, final
 
+from .protocols.control import Step
 from .protocols.errors import Reason
 
 State = Literal["probing", "active", "standby", "down"]
-Step = Literal["connect", "probe", "mtu", "join", "traffic"]
 
 
 @final

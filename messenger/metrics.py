@@ -11,10 +11,9 @@ from typing import final
 
 import trio
 
+from ._api.layer import ByteCounts, Messenger, count_bytes, is_open
 from ._errors import ConfigError
-from ._messenger import Messenger
 from ._statistics import ConnectionStatistics
-from ._tally import Tally
 
 try:
     from prometheus_client import registry
@@ -25,7 +24,7 @@ except ImportError as error:
 
 __all__ = ["Collector"]
 
-_PATIENCE = 5.0  # Prometheus gives up after 10
+_SCRAPE_TIMEOUT = 5.0  # Prometheus gives up after 10
 _CARD = "transport", "device", "netdev"
 _GAUGES = {
     "up": ("1 while it is open and its event loop answers.", ()),
@@ -45,16 +44,11 @@ _COUNTERS = {
 class _Reading:
     up: bool
     connections: tuple[ConnectionStatistics, ...]
-    tally: Tally
+    counts: ByteCounts
 
 
 def _read(messenger: Messenger) -> _Reading:
-    tally = messenger._node.retired.copy()
-    for paths in messenger._node.connections.values():
-        for entry in paths.board.entries.values():
-            if entry.rail:
-                tally.add(entry.path.local, entry.rail)
-    return _Reading(not messenger._closed, messenger.statistics().connections, tally)
+    return _Reading(is_open(messenger), messenger.statistics().connections, count_bytes(messenger))
 
 
 @final
@@ -90,7 +84,7 @@ class Collector(registry.Collector):
                 refresh()
             else:
                 self._token.run_sync_soon(refresh)
-            done.result(_PATIENCE)
+            done.result(_SCRAPE_TIMEOUT)
         except (trio.RunFinishedError, TimeoutError):
             latest = self._latest.items()
             return {name: replace(last, up=False, connections=()) for name, last in latest}
@@ -126,6 +120,6 @@ def _samples(reading: _Reading) -> dict[str, dict[tuple[str, ...], float]]:
         "rails": {**rails},
         "rtt_seconds": {labels: value for labels, value in rtt.items() if value},
         "tcp_fallback": {**fallback},
-        "sent_bytes": {**reading.tally.sent},
-        "received_bytes": {**reading.tally.received},
+        "sent_bytes": {**reading.counts.sent},
+        "received_bytes": {**reading.counts.received},
     }

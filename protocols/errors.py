@@ -29,21 +29,21 @@ class Reason:
         return f"{self.detail} [{self.code}]" + (f". {remedy}" if remedy else "")
 
     def to_wire(self) -> list[str]:
-        return [self.code, self.detail[:_LONGEST], self.remedy[:_LONGEST]]
+        return [self.code, self.detail[:_MAX_TEXT], self.remedy[:_MAX_TEXT]]
 
     @classmethod
     def from_wire(cls, value: object) -> Reason:
         match value:
             case [str(code), str(detail), str(remedy), *_]:
-                lines = remedy[:_LONGEST].split("\n")
+                lines = remedy[:_MAX_TEXT].split("\n")
                 return cls(printable(code, 64), printable(detail), "\n".join(map(printable, lines)))
         raise ProtocolError("the peer sent a malformed reason")
 
 
-_LONGEST = 2000
+_MAX_TEXT = 2000
 
 
-def printable(text: str, limit: int = _LONGEST) -> str:
+def printable(text: str, limit: int = _MAX_TEXT) -> str:
     """A peer's text, made safe for logs and terminals."""
     text = text[:limit]
     if text.isprintable():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple, TypeAlias
 
 import msgpack
 
@@ -17,7 +17,7 @@ PACKED: Final = 1
 BATCH: Final = 2  # added to RAW or PACKED
 # The payload is a msgpack array. Readers ignore items beyond those that they know.
 OPEN: Final = 4  # name, priority
-OFFER: Final = 5  # message number, RAW or PACKED, sizes of its parts
+ANNOUNCE: Final = 5  # message number, RAW or PACKED, sizes of its parts
 GRANT: Final = 6  # grant number, message number, [rail, address, key] for each loan
 DONE: Final = 7  # grant number
 CREDIT: Final = 8  # cost consumed so far
@@ -29,7 +29,7 @@ STOP: Final = 12  # reason: nothing more will be read
 OVERHEAD: Final = 96
 """What each message costs of a window beyond its bytes: about what Python needs to hold it."""
 MAX_INLINE: Final = 64 << 10
-"""A larger message is offered, and crosses in chunks."""
+"""A larger message is announced, and crosses in chunks."""
 UNIT: Final = 32 << 10
 """Chunks start on a multiple of this."""
 BLOCK: Final = 4 << 20
@@ -37,6 +37,21 @@ BLOCK: Final = 4 << 20
 MAX_PARTS: Final = 1024
 
 FRAME = struct.Struct("<BQI")  # kind, channel, size of the payload
+Frame: TypeAlias = bytes | bytearray
+
+
+class Sizes(NamedTuple):
+    """What a connection's terms allow of one channel."""
+
+    window: int
+    max_inline: int
+    """The largest message that goes in a frame."""
+    max_message: int
+
+    @classmethod
+    def within(cls, window: int, max_message: int) -> Sizes:
+        return cls(window, min(MAX_INLINE, window - OVERHEAD, max_message), max_message)
+
 
 pack: Callable[[object], bytes] = msgpack.Packer().pack
 

@@ -19,7 +19,7 @@ from __future__ import annotations
 import hmac
 import struct
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from . import frames
@@ -30,12 +30,24 @@ from .records import Cipher, Damaged
 VERSION: Final = 1
 FEATURES: Final = 0
 """Bits for what later releases add. An end uses only those that both have set."""
-LEAST_WINDOW: Final = 1024
+MIN_WINDOW: Final = 1024
 
 ENVELOPE = struct.Struct("<4sHHI")
 _MAGIC = b"MSGR"
 _OPEN, _SECRET, _REFUSAL = range(3)
 _UNAUTHENTICATED_SIZE = 4096
+_HELLO_FIELDS = {  # each key of wire version 1, the field that it holds, and its type
+    "name": ("name", str),
+    "incarnation": ("incarnation", int),
+    "features": ("features", int),
+    "encrypt": ("encrypt", bool),
+    "require_rdma": ("require_rdma", bool),
+    "rails_only": ("rails_only", bool),
+    "window": ("window", int),
+    "max_message_size": ("max_message_size", int),
+    "max_depth": ("max_depth", int),
+    "max_elements": ("max_elements", int),
+}
 
 
 class Refused(ProtocolError):
@@ -63,18 +75,20 @@ class Hello:
     max_depth: int
     max_elements: int
 
+    def to_wire(self) -> dict[str, Any]:
+        return {key: getattr(self, name) for key, (name, _) in _HELLO_FIELDS.items()}
+
     @classmethod
     def from_wire(cls, value: object) -> Hello:
-        kinds = {"str": str, "int": int, "bool": bool}
         if not isinstance(value, dict) or any(
-            type(value.get(key)) is not kinds[kind] for key, kind in cls.__annotations__.items()
+            type(value.get(key)) is not kind for key, (_, kind) in _HELLO_FIELDS.items()
         ):
             raise ProtocolError("the peer sent a malformed hello")
-        known = {key: value[key] for key in cls.__annotations__}
+        known = {name: value[key] for key, (name, _) in _HELLO_FIELDS.items()}
         known["name"] = printable(known["name"], 255)
         hello = cls(**known)
         if (
-            hello.window < LEAST_WINDOW
+            hello.window < MIN_WINDOW
             or min(hello.max_message_size, hello.max_depth, hello.max_elements) < 1
         ):
             raise ProtocolError("the peer's limits are too small to use")
@@ -149,7 +163,10 @@ def _foreign(start: bytes) -> Refused:
 
 
 class Handshake:
-    """One end. Read exactly `wanted` bytes at a time, so that none of the first record is taken."""
+    """One end of one link's handshake, driven by `LinkHandshake`.
+
+    Read exactly `wanted` bytes at a time, so that none of the first record is taken.
+    """
 
     def __init__(self, hello: Hello, keys: Sequence[bytes], ephemeral: bytes, limit: int) -> None:
         self._hello = hello
@@ -208,7 +225,7 @@ class Handshake:
             noise = Noise(key, self._prologue, self._ephemeral)
             try:
                 noise.read(greeting)
-                reply = noise.write(frames.pack(asdict(self._hello)))
+                reply = noise.write(frames.pack(self._hello.to_wire()))
             except (Damaged, ValueError):  # the latter is a public key of low order
                 continue
             receiving, sending = map(Cipher, noise.split())
@@ -216,7 +233,7 @@ class Handshake:
             return _envelope(self._flag, reply)
         raise refusal("wrong_secret")
 
-    def hear_answer(self, answer: bytes) -> Hello:
+    def read_answer(self, answer: bytes) -> Hello:
         assert self._noise
         try:
             payload = self._noise.read(answer)

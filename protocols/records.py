@@ -8,13 +8,13 @@ connection sends the data again.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 from typing import Final, TypeAlias
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from .errors import ProtocolError
+from .._bytes import crc32c, decode_bare, decode_checked, encode_checked
+from .buffers import allocate
 
 # Kinds. These are plain integers because an enum costs too much on the data path.
 SEGMENT: Final = 0  # frames; `number` is its place among the connection's segments
@@ -34,7 +34,7 @@ Record: TypeAlias = tuple[Header, Body]
 
 _HEADER = struct.Struct("<HHIQQQ")
 _CHECKED_HEADER = struct.Struct(_HEADER.format + "I")
-_CRC = struct.Struct("<I")
+_CRC_SIZE = 4
 _CRC_RESIDUE = 0x48674BC7  # of any bytes followed by their own CRC32C
 _TAG_SIZE = 16
 _LARGE = 64 << 10
@@ -46,56 +46,48 @@ class Damaged(Exception):
 
 
 class Seal:
-    """Puts records on the wire and takes them off. This one trusts the link, as RDMA earns."""
+    """Encodes and decodes one rail's records. This one trusts the link not to damage them."""
 
     head_size = _HEADER.size
     tag_size = 0
 
-    def close(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
+    def encode(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
         return _HEADER.pack(*header), body
 
-    def open_small(self, data: memoryview, count: int, /) -> tuple[list[Record], int]:
+    def decode_small(self, data: memoryview, count: int, /) -> tuple[list[Record], int]:
         """A short cut: any number of the whole records that `data[:count]` starts with."""
-        return [], 0
+        return decode_bare(data, count)
 
-    def open_head(self, head: memoryview) -> Header:
+    def decode_head(self, head: memoryview) -> Header:
         return _HEADER.unpack(head)
 
-    def open_body(self, body: memoryview) -> Body:
+    def decode_body(self, body: memoryview) -> Body:
         return body
 
-    def open_into(self, body: memoryview, target: memoryview) -> None:
+    def decode_into(self, body: memoryview, target: memoryview) -> None:
         """Only for a seal with a tag, whose bodies cannot be read straight into place."""
         raise NotImplementedError
-
-    def workspace(self, size: int) -> memoryview:
-        """Memory that is about to be overwritten."""
-        return memoryview(bytearray(size))
 
 
 class ChecksumSeal(Seal):
     """Adds a CRC32C of the body to the header, and then one of the header."""
 
-    head_size = _CHECKED_HEADER.size + _CRC.size
+    head_size = _CHECKED_HEADER.size + _CRC_SIZE
+    encode = staticmethod(encode_checked)
+    decode_small = staticmethod(decode_checked)
 
-    def __init__(self, crc32c: Callable[[Body], int]) -> None:
-        self._crc32c = crc32c
+    def __init__(self) -> None:
         self._expected = 0
 
-    def close(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
-        crc32c = self._crc32c
-        head = _CHECKED_HEADER.pack(*header, crc32c(body))
-        return head + _CRC.pack(crc32c(head)), body
-
-    def open_head(self, head: memoryview) -> Header:
-        if self._crc32c(head) != _CRC_RESIDUE:
+    def decode_head(self, head: memoryview) -> Header:
+        if crc32c(head) != _CRC_RESIDUE:
             raise Damaged("a header failed its checksum")
         fields = _CHECKED_HEADER.unpack_from(head)
         self._expected = fields[6]
         return fields[:6]
 
-    def open_body(self, body: memoryview) -> Body:
-        if self._crc32c(body) != self._expected:
+    def decode_body(self, body: memoryview) -> Body:
+        if crc32c(body) != self._expected:
             raise Damaged("a record failed its checksum")
         return body
 
@@ -156,88 +148,21 @@ class CipherSeal(Seal):
         self._encrypt, self._decrypt = sending.encrypt, receiving.decrypt
         self._encrypt_into, self._decrypt_into = sending.encrypt_into, receiving.decrypt_into
 
-    def close(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
+    def encode(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
         head = self._encrypt(_HEADER.pack(*header))
         if len(body) < _LARGE:
             return head, self._encrypt(body)
-        self._encrypt_into(body, sealed := self.workspace(len(body) + _TAG_SIZE))
+        self._encrypt_into(body, sealed := allocate(len(body) + _TAG_SIZE)[1])
         return head, sealed
 
-    def open_head(self, head: memoryview) -> Header:
+    def decode_small(self, data: memoryview, count: int, /) -> tuple[list[Record], int]:
+        return [], 0
+
+    def decode_head(self, head: memoryview) -> Header:
         return _HEADER.unpack(self._decrypt(head))
 
-    def open_body(self, body: memoryview) -> Body:
+    def decode_body(self, body: memoryview) -> Body:
         return self._decrypt(body)
 
-    def open_into(self, body: memoryview, target: memoryview) -> None:
+    def decode_into(self, body: memoryview, target: memoryview) -> None:
         self._decrypt_into(body, target)
-
-
-class RecordReader:
-    """Cuts a rail's bytes into records. Read into `room`, then call `advance`.
-
-    `scratch` may be shared by many readers: nothing is left in it between calls, and the bodies
-    that `advance` returns must be used at once.
-    """
-
-    __slots__ = ("_filled", "_header", "_scratch", "_seal", "_spill", "_target", "place", "room")
-
-    def __init__(self, seal: Seal, scratch: memoryview) -> None:
-        self._seal = seal
-        self.place: Callable[[Header], memoryview | None] = lambda header: None
-        """May name where an unfinished body should land."""
-        self.room = self._scratch = scratch
-        self._spill = b""  # the start of a header
-        self._header: Header | None = None  # of a body that is landing in _target
-        self._target = scratch
-        self._filled = 0
-
-    def advance(self, count: int) -> list[Record]:
-        """Return the records that `count` more bytes complete."""
-        seal = self._seal
-        if self._header is not None:
-            return self._continue_body(self._header, count)
-        data = self.room = self._scratch
-        if self._spill:
-            data = memoryview(self._spill + data[:count])
-            count, self._spill = len(data), b""
-        records, start = seal.open_small(data, count)
-        if start == count:
-            return records
-        head_size = seal.head_size
-        while (middle := start + head_size) <= count:
-            header = seal.open_head(data[start:middle])
-            if header[2] > MAX_BODY:
-                raise ProtocolError(f"a record of {header[2]} bytes is over the limit")
-            start = middle + header[2] + seal.tag_size
-            if start > count:
-                target = None if seal.tag_size else self.place(header)
-                self._header, self._filled = header, count - middle
-                self._land(target or seal.workspace(start - middle), data[middle:count])
-                return records
-            records.append((header, seal.open_body(data[middle:start])))
-        if start < count:
-            self._spill = bytes(data[start:count])
-        return records
-
-    def divert(self, target: memoryview) -> None:
-        """Stop using this memory that `place` gave, if it is still in use."""
-        if target is self._target:
-            self._land(self._seal.workspace(len(self._target)), self._target[: self._filled])
-
-    def _land(self, target: memoryview, so_far: memoryview) -> None:
-        target[: self._filled] = so_far
-        self._target, self.room = target, target[self._filled :]
-
-    def _continue_body(self, header: Header, count: int) -> list[Record]:
-        self._filled += count
-        if count < len(self.room):
-            self.room = self.room[count:]
-            return []
-        body, self._header, self._target = self._target, None, self._scratch
-        # Another chunk is likely, and any of it that is read with its header is copied twice.
-        self.room = self._scratch[:1024] if header[0] == CHUNK else self._scratch
-        if self._seal.tag_size and (target := self.place(header)):
-            self._seal.open_into(body, target)
-            return [(header, target)]
-        return [(header, self._seal.open_body(body))]

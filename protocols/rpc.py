@@ -17,7 +17,7 @@ SINGLE: Final = "messenger.rpc.call"
 """A channel for one stream, one large request or one large result."""
 LIST_METHODS: Final = "messenger.methods"
 
-MOST_UNANSWERED: Final = 2048
+MAX_UNANSWERED: Final = 2048
 """On a shared channel. So the server can always read on, and no cancellation waits behind calls."""
 
 REQUEST = struct.Struct("<BQd")  # kind, number, seconds left
@@ -25,17 +25,17 @@ CALL: Final = 1
 NOTIFY: Final = 2
 STREAM: Final = 3
 CANCEL: Final = 4
-FETCH: Final = 5  # the number is a ticket
+FETCH: Final = 5  # the number is a result's id
 
 ANSWER = struct.Struct("<BQ")  # kind, number
 RESULT: Final = 1  # msgpack: [value]
 ERROR: Final = 2  # UTF-8: the type, a NUL and the message
 END: Final = 3
 STOPPED: Final = 4  # it was cancelled, or its deadline passed
-HELD: Final = 5  # a ticket with which to fetch a large result
-TICKET = struct.Struct("<Q")
+HELD: Final = 5  # an id with which to fetch a large result
+RESULT_ID = struct.Struct("<Q")
 
-_LONGEST_ERROR = 16 << 10
+_MAX_ERROR_SIZE = 16 << 10
 
 
 def parse_request(message: object) -> tuple[int, int, float, bytes]:
@@ -49,7 +49,9 @@ def parse_answer(message: object) -> tuple[int, int, bytes]:
     if type(message) is not bytes or len(message) < ANSWER.size:
         raise ProtocolError("the peer sent a malformed answer")
     kind, number = ANSWER.unpack_from(message)
-    if not RESULT <= kind <= HELD or (kind == HELD and len(message) != ANSWER.size + TICKET.size):
+    if not RESULT <= kind <= HELD or (
+        kind == HELD and len(message) != ANSWER.size + RESULT_ID.size
+    ):
         raise ProtocolError(f"the peer sent a malformed answer of kind {kind}")
     return kind, number, message[ANSWER.size :]
 
@@ -69,8 +71,8 @@ def parse_value(body: object) -> Any:
 
 
 def error_body(kind: str, message: str, room: int) -> bytes:
-    text = f"{kind}\0{message[:_LONGEST_ERROR]}".encode(errors="backslashreplace")
-    return text[: min(room, _LONGEST_ERROR)]
+    text = f"{kind}\0{message[:_MAX_ERROR_SIZE]}".encode(errors="backslashreplace")
+    return text[: min(room, _MAX_ERROR_SIZE)]
 
 
 def parse_error(body: bytes) -> tuple[str, str]:

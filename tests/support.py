@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import trio
 
 import messenger
-from messenger._tasks import open_background
+from messenger._runtime.tasks import open_background
 from messenger.testing import Fabric
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -262,6 +262,6 @@ async def test_a_message_that_needs_nearly_the_whole_window_gets_it(fabric, befo
 async def test_copying_many_mutable_parts_lets_other_tasks_run():
     async with connected() as link:
         with trio.testing.assert_checkpoints():
-            link.x._pace.due = float("inf")  # so that only the copying can yield
+            link.x._slice.ends = float("inf")  # so that only the copying can yield
             await link.x.send([bytearray(MIB)] * 12)
         assert await link.y.receive() == [bytes(MIB)] * 12

@@ -70,7 +70,7 @@ async def test_an_abort_in_mid_transfer_reaches_a_listener_at_once():
                 theirs, channel = await b.accept(), await ours.open_channel("data")
                 for _ in range(1000):
                     await channel.send(noise(60_000))
-                    if ours._engine.session.rails[0].in_flight > MIB // 4:
+                    if ours._core._rails[1].in_flight > MIB // 4:
                         scope.cancel()
         assert (await theirs.wait_closed()).code == "aborted"
 
@@ -107,7 +107,7 @@ async def test_a_connect_that_is_cut_short_leaves_nothing_behind(fabric, microse
 def test_ctrl_c_in_one_of_our_tasks_comes_out_as_it_is():
     async def main():
         async with connected() as link:
-            link.a._node.pace.soon(lambda: signal.raise_signal(signal.SIGINT))
+            link.a._runtime.deferred.call_soon(lambda: signal.raise_signal(signal.SIGINT))
             await trio.sleep_forever()
 
     with pytest.raises(KeyboardInterrupt):

@@ -10,7 +10,7 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from messenger.protocols import inbound, sequence, session
+from messenger.protocols.connection import core, inbound, sequence
 from messenger.protocols.frames import OVERHEAD
 from messenger.testing import Fabric
 
@@ -22,6 +22,10 @@ SIZES = st.sampled_from([0, 100, 60 * KIB, 300 * KIB, 2 * WINDOW])
 FLOWS = st.integers(0, 3)  # two channels, each way
 CARDS = st.tuples(st.sampled_from("ab"), st.integers(0, 1))
 CHECKPOINTS = st.none() | st.integers(0, 12)
+
+
+def halves(channel):
+    return channel._core._held[channel._number]
 
 
 class Delivery(RuleBasedStateMachine):
@@ -117,9 +121,9 @@ class Delivery(RuleBasedStateMachine):
         for expected, (sender, receiver) in zip(self.expected, self.ends, strict=True):
             sizes = [len(message) + OVERHEAD for message in expected]
             assert sum(size for size in sizes if size <= WINDOW) <= WINDOW
-            held = [getattr(item, "views", None) for item in receiver._inbox]
+            held = [getattr(item, "views", None) for item in halves(receiver).inbound.inbox]
             assert sum(len(views[0]) > WINDOW for views in held if views) <= 1
-            assert sum(each.oversize for each in sender._outbound._outgoing.values()) <= 1
+            assert sum(each.oversize for each in halves(sender).outbound._outgoing.values()) <= 1
 
     async def _heal_and_drain(self):
         self.fabric.heal()
@@ -158,8 +162,8 @@ def forget_duplicates(self, number, body, deliver, receive=sequence.Sequencer.re
     ("owner", "name", "sabotage"),
     [
         (sequence.Sequencer, "receive", forget_duplicates),
-        (session.Session, "_rescue", lambda self, rail: None),
-        (inbound.Inbound, "give_credit", lambda self: None),
+        (core.ConnectionCore, "_requeue", lambda self, rail: None),
+        (inbound.Inbound, "_give_credit", lambda self: None),
     ],
     ids=["duplicate detection", "replay", "credit return"],
 )

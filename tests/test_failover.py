@@ -208,7 +208,7 @@ async def test_a_peer_that_is_gone_gives_the_counts(fabric):
         assert [await link.y.receive(), await link.y.receive()] == [b"one", b"two"]
         with pytest.raises(messenger.ConnectionLost):
             await link.y.receive()
-        assert not any(card._ends for name in "ab" for card in fabric.host(name).cards)
+        assert not any(card._nic.links for name in "ab" for card in fabric.host(name).cards)
 
 
 @simulated(networks=["tcp"])
@@ -266,7 +266,7 @@ def test_no_schedule_of_faults_loses_a_message(faults, encrypt, seed):
                     nursery.start_soon(talk, link.x, link.y)
                     nursery.start_soon(talk, link.y, link.x)
                 await active(link.ab, "rdma", 2)
-        assert not any(card._ends for name in "ab" for card in fabric.host(name).cards)
+        assert not any(card._nic.links for name in "ab" for card in fabric.host(name).cards)
 
     fabric = Fabric(seed, bandwidth=10e6)
     fabric.run(main)
@@ -309,7 +309,7 @@ async def test_another_messenger_at_a_rail_s_address_is_no_restart(fabric, name)
     host = fabric.host("b")
     async with connected(fabric) as link, host.open_messenger(name, listen="0.0.0.0:1") as other:
         host.cards[1].blackhole()
-        listeners = host._machine.listeners
+        listeners = host._platform.dialled.listeners
         listeners[host.cards[1].address, 6800] = listeners["0.0.0.0", 1]
         host.cards[1].reset()
         fabric.heal()

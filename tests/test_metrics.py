@@ -49,7 +49,7 @@ async def test_counters_include_connections_that_came_and_went_between_scrapes()
 
 
 def test_a_scrape_outlasts_a_stuck_or_finished_event_loop(monkeypatch):
-    monkeypatch.setattr(metrics, "_PATIENCE", 0.01)
+    monkeypatch.setattr(metrics, "_SCRAPE_TIMEOUT", 0.01)
     seen = []
 
     def scrape_from_a_thread(registry):

@@ -1,4 +1,5 @@
 import os
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from messenger._bytes import crc32c, crc32c_portable
-from messenger._seals import QuickChecksumSeal, QuickSeal
+from messenger.protocols.connection.reader import RecordReader
 from messenger.protocols.errors import ProtocolError
-from messenger.protocols.records import ChecksumSeal, Damaged, RecordReader, Seal
+from messenger.protocols.records import ChecksumSeal, Damaged, Seal
 
 from .standin.build import sanitizer_environment
 from .support import noise
@@ -34,8 +35,21 @@ def test_the_processor_s_crc32c_agrees_with_the_portable_one(start, size):
     assert crc32c(view) == crc32c_portable(view)
 
 
+class SlowSeal(Seal):
+    """Reads every record in Python, as only large ones otherwise are."""
+
+    def decode_small(self, data, count):
+        return [], 0
+
+
+class SlowChecksumSeal(SlowSeal, ChecksumSeal):
+    def encode(self, header, body):
+        head = struct.pack("<HHIQQQI", *header, crc32c(body))
+        return head + struct.pack("<I", crc32c(head)), body
+
+
 def read_all(seal, data, step):
-    reader, records = RecordReader(seal, memoryview(bytearray(1 << 15))), []
+    reader, records = RecordReader(seal, memoryview(bytearray(1 << 15)), lambda *_: None), []
     try:
         while data:
             count = min(len(data), len(reader.room), step)
@@ -47,7 +61,7 @@ def read_all(seal, data, step):
 
 
 @given(
-    st.sampled_from([(QuickSeal, Seal), (QuickChecksumSeal, lambda: ChecksumSeal(crc32c))]),
+    st.sampled_from([(Seal, SlowSeal), (ChecksumSeal, SlowChecksumSeal)]),
     st.lists(
         st.tuples(
             *[st.integers(0, 2**16 - 1)] * 2,
@@ -62,7 +76,7 @@ def read_all(seal, data, step):
 )
 def test_the_quick_seals_agree_with_the_plain_ones(seals, headers, step, data):
     records = [(header, bytes(DATA[: header[2]])) for header in headers]
-    quick, plain = (b"".join(b"".join(seal().close(*each)) for each in records) for seal in seals)
+    quick, plain = (b"".join(b"".join(seal().encode(*each)) for each in records) for seal in seals)
     assert quick == plain
     assert read_all(seals[0](), quick, step) == records
     damaged = bytearray(quick)

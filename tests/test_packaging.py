@@ -25,7 +25,7 @@ def test_the_wheel_holds_one_typed_package_for_every_python(sources):
     names = zipfile.ZipFile(sources["wheel"]).namelist()
     assert "cp311-abi3" in sources["wheel"].name
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"messenger"}
-    assert {"messenger/py.typed", "messenger/protocols/session.py"} <= set(names)
+    assert {"messenger/py.typed", "messenger/protocols/connection/core.py"} <= set(names)
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])

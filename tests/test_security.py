@@ -4,6 +4,7 @@ import os
 import resource
 import ssl
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import trio
@@ -11,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import messenger
-from messenger._greeting import Greeting
-from messenger.fabric.offer import endpoint_to_wire
-from messenger.protocols import records
+from messenger._paths.handshake import LinkHandshake
+from messenger.protocols import control, frames, records
 from messenger.protocols.handshake import Refused
 from messenger.testing import Fabric, Fault
 
@@ -55,7 +55,9 @@ async def test_secrets_rotate_with_no_downtime(fabric, ours, theirs, caplog):
         for card in fabric.host("a").cards:
             card.reset()
         await transfer(link.x, link.y, [b"resumed"])
-        shown = caplog.text + repr(link) + repr(link.a.statistics()) + repr(link.a._node.settings)
+        shown = (
+            caplog.text + repr(link) + repr(link.a.statistics()) + repr(link.a._runtime.settings)
+        )
         assert "secret, 16+" not in shown
 
 
@@ -144,13 +146,19 @@ async def test_the_secret_alone_does_not_join_another_s_connection(fabric):
         connected(fabric, secret=SECRET) as link,
         fabric.host("c").open_messenger("a", secret=SECRET) as other,
     ):
-        node = other._node
-        node.hello = replace(node.hello, incarnation=link.a.incarnation)
-        greeting = Greeting(node, await node.host.dial("b", 6800), node.keys)
-        await greeting.begin()
-        request = {"rail": 99, "connection": link.ab._paths.ticket[:16], "proof": bytes(32)}
+        runtime = other._runtime
+        runtime.hello = replace(runtime.hello, incarnation=link.a.incarnation)
+        handshake = LinkHandshake(
+            runtime, await runtime.platform.dialled.dial("b", 6800), runtime.keys
+        )
+        await handshake.begin()
+        request = {
+            "rail": 99,
+            "connection": link.ab._paths._agreement.ticket[:16],
+            "proof": bytes(32),
+        }
         with pytest.raises(Refused, match="unknown_connection"):
-            await greeting.request(request)
+            await handshake.request(request)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +178,7 @@ async def test_one_connection_too_many_is_refused_alone(fabric, limit, code):
 async def test_handshakes_are_limited_in_time_and_size(fabric, caplog):
     async with connected(fabric, handshake_timeout=3) as link:
         for start in b"MSGR", b"MSGR\1\0\0\0\xff\xff\xff\x7f":
-            idle = await link.a._node.host.dial("b", 6800)
+            idle = await link.a._runtime.platform.dialled.dial("b", 6800)
             idle.send(start, b"")
             with trio.fail_after(3.1 if start == b"MSGR" else 0.1):
                 await idle.wait_readable()
@@ -238,11 +246,12 @@ async def test_dialling_another_protocol_says_so(nursery):
 async def test_a_peer_s_text_is_escaped(fabric, caplog):
     nasty = "\x1b[2J\nforged line"
     async with connected(fabric) as link:
-        link.a._node.hello = replace(link.a._node.hello, name=nasty)
+        link.a._runtime.hello = replace(link.a._runtime.hello, name=nasty)
         ours, theirs = await link.a.connect("b:6800"), await link.b.accept()
         ours._open(nasty)
         names = [theirs.peer.name, (await theirs.accept_channel()).name]
-        ours._engine.end(messenger.Reason(nasty, nasty, nasty))
+        ours._core.end(messenger.Reason(nasty, nasty, nasty), trio.current_time())
+        ours._driver.flush()
         names.append(str(await theirs.wait_closed()))
     lines = [line for line in caplog.messages if line.startswith("b:")]
     assert all(text.isprintable() for text in names + lines)
@@ -257,17 +266,22 @@ def test_any_control_message_harms_at_most_its_own_connection(from_dialler, data
             ours, theirs = await link.a.connect("b:6800"), await link.b.accept()
             liar, victim = (ours, theirs) if from_dialler else (theirs, ours)
             ends = [
-                endpoint_to_wire(end) for c in (ours, theirs) for end in c._paths.ours.endpoints
+                end.to_wire() for c in (ours, theirs) for end in c._paths._machine.ours.endpoints
             ]
             field = (
                 VALUES
                 | NUMBERS
-                | st.sampled_from([*ends, 4096, ["a", "b", "c"], liar._paths.ours.to_wire()])
+                | st.sampled_from(
+                    [*ends, 4096, ["a", "b", "c"], liar._paths._machine.ours.to_wire()]
+                )
             )
             verb = st.sampled_from(["offer", "rdma", "failed", "ready", "refused", "drain", "new"])
-            liar._engine.tell(data.draw(verb), *data.draw(st.lists(field, max_size=6)))
+            message = [data.draw(verb), *data.draw(st.lists(field, max_size=6))]
+            with patch.object(control, "encode", frames.pack):
+                liar._core.send_control(message)
+            liar._driver.flush()
             await trio.sleep(2)
-            assert victim._engine.reason is None or victim._engine.reason.code == "protocol_error"
+            assert victim._core.reason is None or victim._core.reason.code == "protocol_error"
             await transfer(link.x, link.y, [b"unharmed"])
 
     fabric = Fabric()
@@ -279,21 +293,23 @@ def test_any_control_message_harms_at_most_its_own_connection(from_dialler, data
 def test_any_request_is_refused_cleanly(fields):
     async def main():
         async with connected(fabric) as link:
-            node, ticket = link.a._node, link.ab._paths.ticket
+            runtime, ticket = link.a._runtime, link.ab._paths._agreement.ticket
             for joining in False, True:
-                greeting = Greeting(node, await node.host.dial("b", 6800), node.keys)
-                await greeting.begin()
-                sound = {"rail": 50, "offer": link.ab._paths.ours.to_wire()}
+                handshake = LinkHandshake(
+                    runtime, await runtime.platform.dialled.dial("b", 6800), runtime.keys
+                )
+                await handshake.begin()
+                sound = {"rail": 50, "offer": link.ab._paths._machine.ours.to_wire()}
                 if joining:
                     sound |= {
                         "connection": ticket[:16],
-                        "proof": greeting.handshake.proof(ticket, dialler=True),
+                        "proof": handshake.state.proof(ticket, dialler=True),
                     }
                 try:
-                    await greeting.request(sound | fields)
+                    await handshake.request(sound | fields)
                 except messenger.MessengerError as error:
                     assert error.reason.code in ("link_reset", "unknown_connection")
-                greeting.link.close()
+                handshake.link.close()
             await transfer(link.x, link.y, [b"unharmed"])
 
     fabric = Fabric()
@@ -303,9 +319,9 @@ def test_any_request_is_refused_cleanly(fields):
 @simulated(networks=["tcp"])
 async def test_a_refusal_in_the_clear_cannot_end_a_connection(fabric, caplog):
     async with connected(fabric, secret=SECRET) as link:
-        listeners = fabric.host("b")._machine.listeners
+        listeners = fabric.host("b")._platform.dialled.listeners
         real = listeners.pop(("0.0.0.0", 6800))
-        impostor = await link.b._node.host.listen("0.0.0.0", 6800)
+        impostor = await link.b._runtime.platform.dialled.listen("0.0.0.0", 6800)
         fabric.host("a").cards[0].reset()
         (await impostor.accept()).send(b"MSGR\1\0\2\0\x12\0\0\0", b"unknown_connection")
         await trio.sleep(0.01)
@@ -318,7 +334,7 @@ async def test_a_failed_look_up_does_not_waive_the_secret(monkeypatch):
     async def nothing(self, name):
         return []
 
-    monkeypatch.setattr("messenger._host.Linux.resolve", nothing)
+    monkeypatch.setattr("messenger._runtime.platform.Linux.resolve", nothing)
     with pytest.raises(messenger.ConfigError, match="needs a secret"):
         async with messenger.open_messenger("b", listen="0.0.0.0:0"):
             pass

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import messenger
 from messenger import ConfigError
-from messenger._config import load
-from messenger._settings import PARSERS, Options, Settings, resolve
+from messenger._config.settings import PARSERS, Options, Settings, resolve
+from messenger._config.sources import load
 
 SECRET = "correct-horse-battery-staple"
 CLUSTER = """\

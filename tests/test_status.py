@@ -9,7 +9,8 @@ import pytest
 import trio
 
 from messenger import ConfigError, open_messenger
-from messenger._status import ask, serve_status
+from messenger._admin.client import ask
+from messenger._admin.server import serve_status
 from messenger.testing import Fabric
 
 
@@ -153,7 +154,7 @@ async def test_draining_and_restoring_in_mid_transfer_lose_nothing(folder, autoj
             fabric.host("a").open_messenger("a") as a,
             fabric.host("b").open_messenger("b", listen="0.0.0.0:1", status_dir=folder) as b,
         ):
-            stack.enter_context(serve_status(b))
+            stack.enter_context(serve_status(b._runtime, b, b._describe))
             connection = await a.connect("b:1")
             sender = await connection.open_channel("data")
             receiver = await (await b.accept()).accept_channel()

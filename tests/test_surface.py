@@ -1,6 +1,5 @@
 """What is public stays public, so nothing may become so by accident."""
 
-import ast
 import importlib
 import re
 from pathlib import Path
@@ -9,7 +8,8 @@ import pytest
 
 import messenger
 
-PACKAGE = Path(messenger.__file__).parent
+from .source import MODULES
+
 DOCS = Path(__file__).parents[1] / "docs"
 NAMES = {
     "messenger": """Buffer BufferMismatch Channel ChannelBroken ChannelStatistics CloseTimeout
@@ -23,6 +23,14 @@ NAMES = {
     "messenger.testing": "Card Fabric Fault Host",
     "messenger.testing.strategies": "fault_schedules frames messages",
 }
+PAGES = {
+    "messenger": "api.md",
+    "messenger.rpc": "rpc.md",
+    "messenger.dispatch": "dispatch.md",
+    "messenger.metrics": "operating.md",
+    "messenger.testing": "testing.md",
+    "messenger.testing.strategies": "testing.md",
+}
 MEMBERS = {
     messenger.Messenger: """accept address allocate connect drain incarnation name rail_events
         restore statistics""",
@@ -33,28 +41,29 @@ MEMBERS = {
     messenger.RailStatistics: """bytes_received bytes_sent device gid_index local mtu netdev port
         rate reason remote roce rtt state step transport vlan""",
 }
-LAYERS = [
-    ["protocols"],
-    ["fabric", "transports"],
-    [""],
-    ["rpc", "dispatch", "testing", "metrics"],
-    ["cli"],
-]
-BENEATH_ALL = {"_errors", "_native", "_bytes", "_verbs"}
 
 
-def sources():
-    return {*PACKAGE.rglob("*.py"), *(PACKAGE / "protocols").glob("*.py")}
+def is_documented(name, page):
+    """Whether the page has that very name as code, and not as part of a longer name or in prose."""
+    blocks = re.findall(r"^```.*?^```", page, re.M | re.S)
+    spans = re.findall(r"`[^`\n]+`", re.sub(r"^```.*?^```", "", page, flags=re.M | re.S))
+    return name in re.findall(r"\w+", " ".join(blocks + spans))
+
+
+def test_a_name_is_not_documented_by_a_longer_one_or_by_prose():
+    page = "A Peer may call `ChannelBroken` or `m.serve()`.\n```\nFault()\n```\nThe Host is `up`."
+    names = ["Peer", "Channel", "Host", "ChannelBroken", "serve", "Fault"]
+    assert [name for name in names if is_documented(name, page)] == names[3:]
 
 
 @pytest.mark.parametrize("module", NAMES)
 def test_the_public_names(module):
     loaded = importlib.import_module(module)
     assert sorted(loaded.__all__) == NAMES[module].split()
-    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
+    page = (DOCS / PAGES[module]).read_text()
     for name in loaded.__all__:
         value = getattr(loaded, name)
-        assert name in manual
+        assert is_documented(name, page), f"{PAGES[module]} does not describe {name}"
         if isinstance(value, type) and issubclass(value, Exception):
             assert issubclass(value, messenger.MessengerError)
 
@@ -64,28 +73,7 @@ def test_the_public_members(cls):
     assert [name for name in dir(cls) if not name.startswith("_")] == MEMBERS[cls].split()
 
 
-def layer(parts):
-    name = parts[0] if parts else ""
-    if name in BENEATH_ALL:
-        return 0.5
-    return next(
-        (n for n, names in enumerate(LAYERS) if name in names), 4 if name == "__main__" else 2
-    )
-
-
-def test_imports_point_one_way():
-    for path in sources() - {PACKAGE / "__init__.py"}:
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
-                target = (*parts[: -node.level], *(node.module or node.names[0].name).split("."))
-                assert layer(target) <= layer(parts), f"{path} imports {target}"
-        if parts[0] == "protocols":
-            impure = r"^\s*(import|from) (trio|socket|select|threading|time|os)\b"
-            assert not re.search(impure, path.read_text(), re.MULTILINE), path
-
-
 def test_troubleshooting_has_every_reason_code_and_no_other():
-    source = "".join(path.read_text() for path in sources())
+    source = "".join(module.text for module in MODULES.values())
     cells = re.findall(r"^\| (`.*?`) \|", (DOCS / "troubleshooting.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"\w+", "".join(cells))) == set(re.findall(r'Reason\(\s*"(\w+)"', source))

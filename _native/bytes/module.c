@@ -69,7 +69,8 @@ static PyObject *crc32c_portable(PyObject *Py_UNUSED(module), PyObject *data)
 	return checksum(data, msgr_crc32c_portable);
 }
 
-static PyObject *close_checked(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+static PyObject *encode_checked(PyObject *Py_UNUSED(module), PyObject *const *args,
+				Py_ssize_t count)
 {
 	uint8_t head[MSGR_CHECKED_HEAD];
 	uint64_t fields[MSGR_FIELDS];
@@ -104,7 +105,7 @@ static PyObject *header_of(const uint64_t fields[MSGR_FIELDS])
 	return header;
 }
 
-static PyObject *open_small(PyObject *const *args, Py_ssize_t count, bool checked)
+static PyObject *decode_small(PyObject *const *args, Py_ssize_t count, bool checked)
 {
 	const uint8_t *data, *body;
 	uint64_t fields[MSGR_FIELDS];
@@ -132,14 +133,15 @@ static PyObject *open_small(PyObject *const *args, Py_ssize_t count, bool checke
 	return pair(records, PyLong_FromSsize_t(used));
 }
 
-static PyObject *open_bare(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+static PyObject *decode_bare(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-	return open_small(args, count, false);
+	return decode_small(args, count, false);
 }
 
-static PyObject *open_checked(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
+static PyObject *decode_checked(PyObject *Py_UNUSED(module), PyObject *const *args,
+				Py_ssize_t count)
 {
-	return open_small(args, count, true);
+	return decode_small(args, count, true);
 }
 
 static PyObject *socket_send(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
@@ -255,13 +257,13 @@ static PyObject *plain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ss
 /* messenger/_bytes.pyi describes them. */
 static PyMethodDef functions[] = {
 	{ "check_msgpack", check_msgpack, METH_VARARGS, NULL },
-	{ "close_checked", FAST(close_checked), NULL },
 	{ "crc32c", crc32c, METH_O, NULL },
 	{ "crc32c_portable", crc32c_portable, METH_O, NULL },
+	{ "decode_bare", FAST(decode_bare), NULL },
+	{ "decode_checked", FAST(decode_checked), NULL },
+	{ "encode_checked", FAST(encode_checked), NULL },
 	{ "is_plain", FAST(plain), NULL },
 	{ "new_bytes", new_bytes, METH_O, NULL },
-	{ "open_bare", FAST(open_bare), NULL },
-	{ "open_checked", FAST(open_checked), NULL },
 	{ "socket_receive", FAST(socket_receive), NULL },
 	{ "socket_send", FAST(socket_send), NULL },
 	{ 0 },

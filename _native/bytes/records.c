@@ -1,4 +1,4 @@
-/* Record headers, as docs/wire-protocol.md lays them out. protocols/records.py is the reference. */
+/* Record headers, as docs/wire-protocol.md lays them out. */
 #include "bytes.h"
 
 #include <endian.h>

@@ -15,16 +15,17 @@ from typing import Any
 import click
 import trio
 
-from .. import _values
-from .._connection import Connection
+from .._api.connection import Connection
+from .._api.layer import max_message_size
+from .._api.messenger import Messenger
+from .._config import units
+from .._config.units import GIB, MIB, show_size
 from .._errors import ConfigError, Explained
-from .._messenger import Messenger
-from .._tasks import open_background
-from .._values import GIB, MIB, show_size
+from .._runtime.tasks import open_background
 from ..protocols.errors import Reason
 from . import options
 from .output import console, print_json, print_line, show_rate
-from .ping import PATIENCE, checked_round_trip, no_echo, show_latency, summarise
+from .ping import ECHO_TIMEOUT, checked_round_trip, no_echo, show_latency, summarise
 from .rails import connect, identity, print_rails, rows_of
 from .running import run
 from .serve import ECHO, SINK
@@ -34,7 +35,7 @@ _SMALL = 64
 
 def _size(text: str) -> int:
     # perftest, dd and fio all read 4M as 4MiB, and the report says which was meant.
-    return _values.size(re.sub(r"(?i)(?<=[kmg])$", "iB", text.strip()), least=0, most=GIB)
+    return units.size(re.sub(r"(?i)(?<=[kmg])$", "iB", text.strip()), least=0, most=GIB)
 
 
 @click.command()
@@ -49,7 +50,7 @@ def _size(text: str) -> int:
 )
 @click.option(
     "--seconds",
-    type=options.parsed(partial(_values.seconds, most=7 * 86400)),
+    type=options.parsed(partial(units.seconds, most=7 * 86400)),
     metavar="TIME",
     default="3",
     show_default=True,
@@ -97,7 +98,7 @@ async def _bench(
         peer as address,
         await connect(messenger, address) as connection,
     ):
-        if size > (limit := connection._paths.terms.max_message_size):
+        if size > (limit := max_message_size(connection)):
             cure = "Lower --size, or raise max_message_size at both ends."
             raise ConfigError(f"these two ends take messages of up to {show_size(limit)}. {cure}")
         warm_up = min(seconds / 4, 1.0)
@@ -130,7 +131,7 @@ async def _round_trips(connection: Connection, message: bytes, seconds: float) -
         now = clock()
         end = now + seconds
         # One deadline for them all: a scope for each would be much of what is measured.
-        with trio.move_on_after(seconds + PATIENCE), suppress(trio.EndOfChannel):
+        with trio.move_on_after(seconds + ECHO_TIMEOUT), suppress(trio.EndOfChannel):
             while True:
                 await channel.send(message)
                 await channel.receive()

@@ -12,8 +12,8 @@ import click
 import trio
 
 from .. import rpc
+from .._config.units import seconds
 from .._errors import Explained
-from .._values import seconds
 from ..protocols.errors import ProtocolError, Reason
 from ..protocols.rpc import LIST_METHODS
 from . import options

@@ -10,12 +10,12 @@ from typing import Any
 import click
 from rich.text import Text
 
-from .._config import Configuration, load
+from .._admin.directory import locate
+from .._config.secrets import generate
+from .._config.settings import Settings
+from .._config.sources import Configuration, load
+from .._config.units import show_seconds, show_size
 from .._errors import ConfigError
-from .._secrets import generate
-from .._settings import Settings
-from .._status_directory import locate
-from .._values import show_seconds, show_size
 from . import options
 from .output import print_json, print_line, print_table
 

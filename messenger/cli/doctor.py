@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass
 
 import click
 
+from .._api.messenger import open_here
+from .._config.settings import Settings
 from .._errors import ConnectError
-from .._messenger import open_here
-from .._settings import Settings
 from ..fabric import scan
 from ..fabric.doctor import examine, memlock_limit
 from ..protocols.errors import Reason
@@ -17,7 +17,7 @@ from .output import print_findings, print_json, print_line, print_table
 from .rails import HEADERS, Row, connect, describe, identity, rdma_first, reasons, rows_of
 from .running import run
 
-_BLAMELESS = {"rdma_off", "loopback", "outranked", "replaced", "returned", "drained", "aborted"}
+_HARMLESS = {"rdma_off", "loopback", "outranked", "replaced", "returned", "drained", "aborted"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +47,7 @@ def doctor(
     if address is not None:
         visit = run(_visit, address, settings)
         found = filter(None, (visit.error, *reasons(visit.rails)))
-        findings += [each for each in found if each.code not in _BLAMELESS]
+        findings += [each for each in found if each.code not in _HARMLESS]
     findings = list(dict.fromkeys(findings))
     if as_json:
         print_json({"findings": findings} | (asdict(visit) if visit else {}))

@@ -9,11 +9,11 @@ from rich.text import Text
 
 from ..fabric import scan
 from ..fabric import snapshot as snapshots
-from ..fabric.endpoint import KIND_NAMES, Endpoint
 from ..fabric.inventory import GidRow, Inventory, Port
-from ..fabric.ip import canonical
 from ..fabric.plan import Plan, make_plan
 from ..fabric.selectors import parse_rails
+from ..protocols.endpoint import KINDS, Endpoint
+from ..protocols.ip import canonical
 from . import options
 from .output import print_findings, print_json, print_line, print_table
 
@@ -150,7 +150,7 @@ def _plan_json(chosen: Plan) -> dict[str, Any]:
 
 def _print_plan(chosen: Plan) -> None:
     def cells(end: Endpoint) -> list[object]:
-        return [f"{end.device}:{end.port}#{end.gid_index}", end.address, KIND_NAMES[end.kind]]
+        return [f"{end.device}:{end.port}#{end.gid_index}", end.address, KINDS[end.kind].label]
 
     if chosen.paths:
         print_table(

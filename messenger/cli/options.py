@@ -22,10 +22,10 @@ from typing import Any
 
 import click
 
-from .._config import load
-from .._connection import check_name
-from .._messenger import Messenger, open_here
-from .._settings import Settings
+from .._api.connection import check_name
+from .._api.messenger import Messenger, open_here
+from .._config.settings import Settings
+from .._config.sources import load
 
 
 def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:

@@ -9,9 +9,9 @@ from typing import Any
 import click
 import trio
 
-from .._channel import Channel
+from .._api.channel import Channel
+from .._config.units import seconds
 from .._errors import Explained
-from .._values import seconds
 from ..protocols.errors import Reason
 from . import options
 from .output import print_json, print_line, show_time
@@ -19,7 +19,7 @@ from .rails import connect, print_rails, rows_of
 from .running import run, until_signal
 from .serve import ECHO
 
-PATIENCE = 10.0
+ECHO_TIMEOUT = 10.0
 
 
 @click.command()
@@ -91,7 +91,7 @@ def no_echo() -> Explained:
 
 
 async def checked_round_trip(channel: Channel, message: bytes) -> float:
-    with trio.move_on_after(PATIENCE):
+    with trio.move_on_after(ECHO_TIMEOUT):
         began = time.perf_counter()
         await channel.send(message)
         try:

@@ -10,9 +10,9 @@ from typing import Any
 import trio
 from rich.text import Text
 
-from .._connection import Connection
+from .._api.connection import Connection
+from .._api.messenger import Messenger
 from .._log import log
-from .._messenger import Messenger
 from .._statistics import RailStatistics
 from ..protocols.errors import Reason, printable
 from .output import print_findings, print_line, print_table, show_rate, show_time
@@ -21,7 +21,7 @@ Row = Mapping[str, Any]
 """A `RailStatistics` as JSON has it."""
 
 HEADERS = ["Rail", "State", "Card", "VLAN", "Path"]
-_LONGEST_SETTLING = 20.0
+_SETTLE_TIMEOUT = 20.0
 _COLOURS = {"active": "green", "probing": "yellow", "down": "red"}
 
 
@@ -36,7 +36,7 @@ async def connect(messenger: Messenger, address: str) -> Connection:
 async def settle(connection: Connection) -> None:
     """Wait until probing has shown which rails will be used."""
     events = connection.rail_events()
-    with trio.move_on_after(_LONGEST_SETTLING):
+    with trio.move_on_after(_SETTLE_TIMEOUT):
         while any(map(_is_undecided, connection.statistics().rails)):
             if await anext(events, None) is None:
                 return

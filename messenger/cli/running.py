@@ -15,7 +15,7 @@ import click
 import trio
 
 from .._log import log
-from .._tasks import open_background
+from .._runtime.tasks import open_background
 from ..protocols.errors import printable
 from .output import print_error
 

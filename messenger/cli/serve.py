@@ -13,18 +13,18 @@ from contextlib import suppress
 import click
 import trio
 
-from .._channel import Channel
-from .._connection import Connection
+from .._api.channel import Channel
+from .._api.connection import Connection
+from .._api.messenger import Messenger, open_here
+from .._config.settings import Settings
+from .._config.units import GIB
 from .._log import log
-from .._messenger import Messenger, open_here
-from .._settings import Settings
-from .._values import GIB
 from ..protocols.errors import MessengerError
 from . import options
 from .running import log_as_daemon, run, until_signal
 
 ECHO, SINK = "echo", "bench.sink"
-_FAREWELL = 3.0  # how long peers get to take a clean close
+_CLOSE_GRACE = 3.0  # how long peers get to take a clean close
 
 
 @click.command()
@@ -64,7 +64,7 @@ def serve(
 
 
 async def _serve(name: str, settings: Settings, until_eof: bool, as_json: bool) -> None:
-    with trio.CancelScope() as farewell:
+    with trio.CancelScope() as closing:
         async with open_here(name, settings) as messenger, trio.open_nursery() as nursery:
             nursery.start_soon(answer, messenger)
             async with until_signal():
@@ -76,7 +76,7 @@ async def _serve(name: str, settings: Settings, until_eof: bool, as_json: bool) 
                     await trio.lowlevel.wait_readable(0)
                 else:
                     await trio.sleep_forever()
-            farewell.relative_deadline = _FAREWELL
+            closing.relative_deadline = _CLOSE_GRACE
             nursery.cancel_scope.cancel()
 
 

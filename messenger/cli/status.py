@@ -9,9 +9,9 @@ from typing import Any
 import click
 import trio
 
-from .._config import status_directory
-from .._status import ask
-from .._status_directory import locate
+from .._admin.client import ask
+from .._admin.directory import locate
+from .._config.sources import status_directory
 from ..fabric.selectors import suggest
 from . import options
 from .output import console, print_error, print_json, print_line

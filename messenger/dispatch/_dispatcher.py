@@ -8,21 +8,20 @@ from typing import Any, TypeVar, final
 
 import trio
 
-from .._connection import Connection
+from .._api.layer import FAILURES, Connection, Encoder, Messenger, abort
 from .._errors import ClosedError, ConfigError, ConnectionLost, DecodeError, EncodeError
-from .._messenger import Messenger
 from .._statistics import Peer
 from ..protocols.dispatch import HELLO, NORMAL, URGENT, Greeting
 from ..protocols.errors import MessengerError, ProtocolError, Reason
+from ._channels import DispatchChannels
 from ._handlers import Handlers, Sender
 from ._messages import type_of
 from ._outbox import Outbox, Policy
-from ._session import Home, Session
-from ._wire import FAILURES, Packer, Wire, abort
+from ._session import Session, SessionContext
 
 F = TypeVar("F", bound=Callable[[Sender, Any], object])
 _LOSSLESS, _LOSSY = Policy(), Policy(lossy=True)
-_PATIENCE = 5.0  # with a lossy peer whose queue is full, or a dialler that was told to wait
+_PEER_TIMEOUT = 5.0  # with a lossy peer whose queue is full, or a dialler that was told to wait
 
 
 class UnknownPeer(MessengerError, LookupError):
@@ -58,8 +57,10 @@ class Dispatcher:
             )
         self._messenger, self._handlers = messenger, Handlers(messenger.name)
         addresses = {} if addresses is None else addresses
-        self._home = Home(messenger, addresses, self._handlers, on_connect, on_reset, on_restart)
-        self._packer = Packer(messenger)
+        self._context = SessionContext(
+            messenger, addresses, self._handlers, on_connect, on_reset, on_restart
+        )
+        self._encoder = Encoder(messenger)
         limit = (self._policy(messenger.name) or _LOSSLESS).max_queued
         self._own = [Outbox(limit), Outbox(limit)]
         self._started = self._stopped = False
@@ -82,19 +83,21 @@ class Dispatcher:
     async def send(self, peer: str, message: object) -> None:
         """Queue a message, and wait only for room. If this is cancelled, nothing is sent."""
         kind = type_of(type(message), EncodeError)
-        parts = await self._packer.encode(kind.to_wire(message))
+        parts = await self._encoder.encode(kind.to_wire(message))
         self._check_running()
         lane = URGENT if kind.urgent else NORMAL
         if peer == self._messenger.name:
             await self._own[lane].put(parts)
-        elif session := self._home.sessions.get(peer) or self._begin(peer):
+        elif session := self._context.sessions.get(peer) or self._begin(peer):
             if not session.outboxes[lane].put_nowait(parts):
-                with trio.move_on_after(_PATIENCE if session.policy.lossy else math.inf) as waiting:
+                with trio.move_on_after(
+                    _PEER_TIMEOUT if session.policy.lossy else math.inf
+                ) as waiting:
                     await session.outboxes[lane].put(parts)
                 if waiting.cancelled_caught:
                     self._handlers.warn(f"dropped {peer}, which is lossy and takes no messages")
                     session.drop("it was too slow")
-            session.nudge()
+            session.dial_if_needed()
         self._check_running()
 
     async def flush(self, peer: str) -> None:
@@ -104,11 +107,11 @@ class Dispatcher:
         """
         await trio.lowlevel.checkpoint()
         self._check_running()
-        session = self._home.sessions.get(peer)
+        session = self._context.sessions.get(peer)
         if session is None and peer != self._messenger.name:
             return
         if session:
-            session.nudge()  # its address may be new
+            session.dial_if_needed()  # its address may be new
         normal, urgent = session.outboxes if session else self._own
         with normal.watch() as wait_normal, urgent.watch() as wait_urgent:
             if not (await wait_normal() and await wait_urgent()):
@@ -120,7 +123,7 @@ class Dispatcher:
 
         A handler that is running goes on. The next message, either way, begins a new session.
         """
-        if session := self._home.sessions.get(peer):
+        if session := self._context.sessions.get(peer):
             session.mark_down("it marked this end down")
 
     async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
@@ -131,8 +134,8 @@ class Dispatcher:
         if self._started:
             raise ConfigError("a dispatcher serves only once. Make another.")
         self._started = True
-        async with trio.open_nursery() as self._home.nursery:
-            nursery = self._home.nursery
+        async with trio.open_nursery() as self._context.nursery:
+            nursery = self._context.nursery
             try:
                 for outbox in self._own:
                     nursery.start_soon(self._deliver_own, outbox)
@@ -144,7 +147,7 @@ class Dispatcher:
                 nursery.cancel_scope.cancel()
             finally:
                 self._stopped = True
-                for session in list(self._home.sessions.values()):
+                for session in list(self._context.sessions.values()):
                     session.close()
                 for outbox in self._own:
                     outbox.give_up(everything=True)
@@ -156,33 +159,33 @@ class Dispatcher:
             raise ConfigError("the dispatcher is not serving. Use `await nursery.start(d.serve)`.")
 
     def _policy(self, name: str) -> Policy | None:
-        default = _LOSSLESS if name in self._home.addresses else None
+        default = _LOSSLESS if name in self._context.addresses else None
         return self._policies.get(name.partition(".")[0], default)
 
     def _begin(self, name: str) -> Session | None:
         """A session for sending. None for a lossy peer that has gone, which is no mistake."""
-        if name in self._home.addresses:
+        if name in self._context.addresses:
             return self._new_session(name)
         if isinstance(name, str) and (policy := self._policy(name)) and policy.lossy:
             return None
         raise UnknownPeer(f"{name!r} has not connected, and has no address. Add it to addresses.")
 
     def _new_session(self, name: str) -> Session:
-        session = Session(self._home, name, self._policy(name) or _LOSSY)
-        self._home.sessions[name] = session
+        session = Session(self._context, name, self._policy(name) or _LOSSY)
+        self._context.sessions[name] = session
         return session
 
     async def _answer(self, connection: Connection) -> None:
         name, taken, why = connection.peer.name, False, "its dispatcher has no use for it"
         try:
-            wire = await Wire.accept(connection)
-            hello = Greeting.from_wire(await wire.control.receive(), HELLO)
+            channels = await DispatchChannels.accept(connection)
+            hello = Greeting.from_wire(await channels.receive_control(), HELLO)
             await trio.lowlevel.checkpoint_if_cancelled()
             if name == self._messenger.name:
                 raise ProtocolError("it has the name of this daemon")
-            session = self._home.sessions.get(name) or self._new_session(name)
-            if not (taken := session.on_hello(wire, hello)):
-                with trio.move_on_after(_PATIENCE):  # for the dialler to read our answer
+            session = self._context.sessions.get(name) or self._new_session(name)
+            if not (taken := session.on_hello(channels, hello)):
+                with trio.move_on_after(_PEER_TIMEOUT):  # for the dialler to read our answer
                     await connection.wait_closed()
         except (ProtocolError, DecodeError) as error:
             self._handlers.warn(f"refused {name}: {error}")
@@ -199,11 +202,11 @@ class Dispatcher:
             number, parts = await outbox.next_from(0)
             outbox.on_taken(number + 1)
             try:
-                message = self._packer.decode(parts)
+                message = self._encoder.decode(parts)
             except DecodeError as error:
                 self._handlers.dropped("to itself", error)
             else:
                 await self._handlers.deliver(ourselves, message)
                 del message
             del parts
-            await self._packer.checkpoint()
+            await self._encoder.checkpoint()

@@ -30,6 +30,8 @@ class Sender:
 
 
 class Handlers:
+    """One dispatcher's handlers, by the type id of their messages."""
+
     def __init__(self, name: str) -> None:
         self._name = name
         self._by_id: dict[int, tuple[MessageType, Callable[..., object]]] = {}

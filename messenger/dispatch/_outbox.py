@@ -9,8 +9,8 @@ from typing import final
 
 import trio
 
+from .._api.layer import WaitQueue
 from .._errors import ConfigError
-from .._tasks import Line
 from ..protocols.dispatch import Backlog, cost_of
 
 
@@ -35,7 +35,7 @@ class Outbox:
     def __init__(self, limit: int) -> None:
         self.backlog, self._limit = Backlog(), limit
         self.closed = False
-        self._senders = Line()
+        self._senders = WaitQueue()
         self._grown, self._shrunk = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
         self._watches: dict[object, int] = {}
 

@@ -15,23 +15,23 @@ from functools import partial
 
 import trio
 
+from .._api.layer import FAILURES, Messenger, abort
 from .._errors import ClosedError, DecodeError, PeerRestarted
-from .._messenger import Messenger
 from ..protocols.dispatch import HELLO, NORMAL, WAIT, WELCOME, Greeting
 from ..protocols.errors import ProtocolError
+from ._channels import DispatchChannels
+from ._connection import SessionConnection
 from ._handlers import Handlers
-from ._link import Link
 from ._outbox import Outbox, Policy
-from ._wire import FAILURES, Wire, abort
 
 Callback = Callable[[str], object]
-_FIRST_WAIT, _LONGEST_WAIT = 0.05, 5.0
+_FIRST_WAIT, _MAX_WAIT = 0.05, 5.0
 _REPLACED = "another connection takes its place"
 _serials = itertools.count(1)
 
 
 @dataclass(slots=True)
-class Home:
+class SessionContext:
     """What the sessions of one dispatcher share."""
 
     messenger: Messenger
@@ -45,12 +45,16 @@ class Home:
 
 
 class Session:
-    def __init__(self, home: Home, name: str, policy: Policy) -> None:
-        self._home, self._name, self.policy = home, name, policy
+    """The queues and numbers for one peer, which outlive its connections. For its `Dispatcher`."""
+
+    def __init__(self, context: SessionContext, name: str, policy: Policy) -> None:
+        self._context, self._name, self.policy = context, name, policy
         self.outboxes = [Outbox(policy.max_queued), Outbox(policy.max_queued)]
         self._cookie = next(_serials)
-        self._link: Link | None = None
-        self._last_link: Link | None = None  # whose input may not all be handled yet
+        self._connection: SessionConnection | None = None
+        self._last_connection: SessionConnection | None = (
+            None  # whose input may not all be handled yet
+        )
 
         self._incarnation: int | None = None
         self._former: deque[int] = deque(maxlen=16)
@@ -58,61 +62,61 @@ class Session:
         self._taken = [0, 0]
 
         self._dialling: object = None  # stands for the one task that may dial
-        self._greeted: Wire | None = None  # on which our hello has yet to be answered
+        self._greeted: DispatchChannels | None = None  # on which our hello has yet to be answered
         self._wait = 0.0
         self._ended = False
 
     # Dialling
 
-    def nudge(self) -> None:
+    def dial_if_needed(self) -> None:
         """Dial, if there is need."""
-        if not (self._link or self._dialling or self._ended) and self._needs_link():
+        if not (self._connection or self._dialling or self._ended) and self._needs_connection():
             self._dialling = object()
-            self._home.nursery.start_soon(self._keep_dialling, self._dialling)
+            self._context.nursery.start_soon(self._keep_dialling, self._dialling)
 
-    def _needs_link(self) -> bool:
-        if self._name not in self._home.addresses:
+    def _needs_connection(self) -> bool:
+        if self._name not in self._context.addresses:
             return False
         # A peer that cannot dial us has no other way to deliver what it holds.
-        stranded = self._theirs is not None and not self._theirs.can_dial
-        return stranded or any(outbox.backlog.messages for outbox in self.outboxes)
+        waits_for_us = self._theirs is not None and not self._theirs.can_dial
+        return waits_for_us or any(outbox.backlog.messages for outbox in self.outboxes)
 
     async def _keep_dialling(self, turn: object) -> None:
-        """This is told to stop and not cancelled: half a `connect` leaves the peer a ghost."""
+        """This is told to stop and not cancelled: half a `connect` leaves the peer waiting."""
         while self._dialling is turn:
             await trio.sleep(self._wait)
-            if self._dialling is not turn or not self._needs_link():
+            if self._dialling is not turn or not self._needs_connection():
                 break
-            self._wait = min(2 * self._wait or _FIRST_WAIT, _LONGEST_WAIT)
+            self._wait = min(2 * self._wait or _FIRST_WAIT, _MAX_WAIT)
             try:
                 await self._dial(turn)
             except ClosedError:
                 break
             except FAILURES as error:
                 if self._dialling is turn:
-                    self._home.handlers.warn(f"cannot reach {self._name}: {error}")
+                    self._context.handlers.warn(f"cannot reach {self._name}: {error}")
                     if self.policy.lossy:
                         self.drop("it cannot be reached")
         if self._dialling is turn:
             self._dialling = None
 
     async def _dial(self, turn: object) -> None:
-        home, wire = self._home, None
-        connection = await home.messenger.connect(home.addresses[self._name], name=self._name)
+        context, channels = self._context, None
+        connection = await context.messenger.connect(context.addresses[self._name], name=self._name)
         try:
             if self._dialling is not turn:
                 return
-            self._greeted = wire = Wire.open(connection)
-            wire.tell(self._greeting(HELLO))
-            answer = Greeting.from_wire(await wire.control.receive(), WELCOME, WAIT)
-            if self._greeted is wire and answer.kind == WELCOME:
+            self._greeted = channels = DispatchChannels.open(connection)
+            channels.send_control(self._greeting(HELLO))
+            answer = Greeting.from_wire(await channels.receive_control(), WELCOME, WAIT)
+            if self._greeted is channels and answer.kind == WELCOME:
                 self._greeted = None
-                if not self._renew_for(wire.peer.incarnation):
-                    self._adopt(wire, answer)
+                if not self._renew_for(channels.peer.incarnation):
+                    self._adopt(channels, answer)
         finally:
-            if self._greeted is wire:
+            if self._greeted is channels:
                 self._greeted = None
-            if not (self._link and self._link.wire is wire):
+            if not (self._connection and self._connection.channels is channels):
                 abort(connection, _REPLACED)
 
     def _stop_dialling(self) -> None:
@@ -123,20 +127,20 @@ class Session:
     # Greeting
 
     def _greeting(self, kind: int) -> bytes:
-        can_dial = self._name in self._home.addresses
+        can_dial = self._name in self._context.addresses
         return Greeting(kind, self._cookie, next(_serials), can_dial).to_wire()
 
-    def on_hello(self, wire: Wire, hello: Greeting) -> bool:
+    def on_hello(self, channels: DispatchChannels, hello: Greeting) -> bool:
         """Answer, and say whether the connection was taken."""
-        incarnation, theirs = wire.peer.incarnation, self._theirs
+        incarnation, theirs = channels.peer.incarnation, self._theirs
         overtaken = incarnation == self._incarnation and theirs and hello.serial < theirs.serial
-        crossed = self._greeted and self._greeted.peer == wire.peer
-        if overtaken or (crossed and self._home.messenger.name < self._name):
-            wire.tell(self._greeting(WAIT))
+        crossed = self._greeted and self._greeted.peer == channels.peer
+        if overtaken or (crossed and self._context.messenger.name < self._name):
+            channels.send_control(self._greeting(WAIT))
             return False
         self._renew_for(incarnation)
-        wire.tell(self._greeting(WELCOME))
-        self._adopt(wire, hello)
+        channels.send_control(self._greeting(WELCOME))
+        self._adopt(channels, hello)
         return True
 
     def _renew_for(self, incarnation: int) -> bool:
@@ -149,42 +153,42 @@ class Session:
         self._cookie = next(_serials)
         return True
 
-    def _adopt(self, wire: Wire, theirs: Greeting) -> None:
+    def _adopt(self, channels: DispatchChannels, theirs: Greeting) -> None:
         self._stop_dialling()
-        if self._theirs and wire.peer.incarnation != self._incarnation:
+        if self._theirs and channels.peer.incarnation != self._incarnation:
             self._reset(restarted=True)
         elif self._theirs and theirs.cookie != self._theirs.cookie:
             self._reset(restarted=False)
-        # What is unread on the last link will be sent again, if the peer still has it.
-        if former := self._last_link if self._theirs else self._link:
+        # What is unread on the last connection will be sent again, if the peer still has it.
+        if former := self._last_connection if self._theirs else self._connection:
             former.stop(_REPLACED)
         if not self._theirs:
-            self._tell_user(self._home.on_connect)
-        self._incarnation, self._theirs = wire.peer.incarnation, theirs
-        link = Link(wire, self.outboxes, self._taken, self._home.handlers)
-        self._link = self._last_link = link
-        link.start_reading(self._home.nursery)
-        self._home.nursery.start_soon(self._carry, link)
+            self._notify_user(self._context.on_connect)
+        self._incarnation, self._theirs = channels.peer.incarnation, theirs
+        connection = SessionConnection(channels, self.outboxes, self._taken, self._context.handlers)
+        self._connection = self._last_connection = connection
+        connection.start_reading(self._context.nursery)
+        self._context.nursery.start_soon(self._carry, connection)
 
     # Ending
 
-    async def _carry(self, link: Link) -> None:
+    async def _carry(self, connection: SessionConnection) -> None:
         began = trio.current_time()
-        failure = await link.run()
-        if self._link is not link:
+        failure = await connection.run()
+        if self._connection is not connection:
             return
-        self._link = None
+        self._connection = None
         if isinstance(failure, ProtocolError | DecodeError):
-            self._home.handlers.warn(f"dropped the connection to {self._name}: {failure}")
-            link.stop(str(failure))
-        if trio.current_time() - began > _LONGEST_WAIT:
+            self._context.handlers.warn(f"dropped the connection to {self._name}: {failure}")
+            connection.stop(str(failure))
+        if trio.current_time() - began > _MAX_WAIT:
             self._wait = 0.0
         restarted = isinstance(failure, PeerRestarted)
         if restarted or self.policy.lossy:
             self._reset(restarted=restarted)
         if self.policy.lossy:
             self._end()
-        self.nudge()
+        self.dial_if_needed()
 
     def _reset(self, *, restarted: bool) -> None:
         """The peer has forgotten us. To send again what it may have handled could repeat it."""
@@ -193,33 +197,33 @@ class Session:
         if restarted and self._incarnation is not None:
             self._former.append(self._incarnation)
         self._theirs, self._taken = None, [0, 0]
-        self._tell_user(self._home.on_restart if restarted else self._home.on_reset)
+        self._notify_user(self._context.on_restart if restarted else self._context.on_reset)
 
-    def _tell_user(self, callback: Callback | None) -> None:
+    def _notify_user(self, callback: Callback | None) -> None:
         if callback:
-            home = self._home
-            job = partial(home.handlers.call, callback, self._name)
-            home.handlers.in_turn(home.nursery, self._name, NORMAL, job)
+            context = self._context
+            job = partial(context.handlers.call, callback, self._name)
+            context.handlers.in_turn(context.nursery, self._name, NORMAL, job)
 
     def drop(self, why: str) -> None:
         """As `mark_down`, when the user has not asked for it."""
         if not self._ended:
             self.mark_down(why)
-            self._tell_user(self._home.on_reset)
+            self._notify_user(self._context.on_reset)
 
     def mark_down(self, why: str) -> None:
         self._end()
-        if self._last_link:
-            self._last_link.stop(why)
+        if self._last_connection:
+            self._last_connection.stop(why)
 
     def close(self) -> None:
-        if self._link:
-            self._link.part()
+        if self._connection:
+            self._connection.close()
         self._end()
 
     def _end(self) -> None:
-        self._ended, self._link = True, None
-        del self._home.sessions[self._name]
+        self._ended, self._connection = True, None
+        del self._context.sessions[self._name]
         self._stop_dialling()
         for outbox in self.outboxes:
             outbox.give_up(everything=True)

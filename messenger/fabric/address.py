@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from .._errors import ConfigError
-from .ip import parse_ip
+from ..protocols.ip import parse_ip
 from .selectors import Selector, parse_rails
 
 

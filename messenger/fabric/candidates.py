@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ..protocols.endpoint import Endpoint, Kind
 from ..protocols.errors import Reason
-from .endpoint import Endpoint, Kind
+from ..protocols.ip import canonical, is_reachable, parse_ip, parse_subnet
 from .inventory import GidRow, Interface, Inventory, Port
-from .ip import canonical, is_reachable, parse_ip, parse_subnet
 from .selectors import UNTAGGED, Selector
 
 PARTITION = 0x7FFF
@@ -95,7 +95,7 @@ def tcp_endpoints(inventory: Inventory, interface: Interface) -> Iterator[Endpoi
         ip = parse_ip(address)
         if is_reachable(ip) and not (ip.version == 6 and ip.is_link_local):
             end = _on(inventory, interface, "tcp", address)
-            yield replace(end, mtu=interface.mtu, slot=f"tcp/{inventory.card(interface.name)}")
+            yield replace(end, mtu=interface.mtu, group=f"tcp/{inventory.card(interface.name)}")
 
 
 def rdma_candidates(inventory: Inventory) -> list[Candidate]:
@@ -110,7 +110,7 @@ def rdma_candidates(inventory: Inventory) -> list[Candidate]:
             rows = (_roce(inventory, port, row) for row in _rows(port))
         for row in rows:
             end = replace(
-                row.endpoint, device=port.device, port=port.port, mtu=port.mtu, slot=str(port)
+                row.endpoint, device=port.device, port=port.port, mtu=port.mtu, group=str(port)
             )
             obstacle = port_fault(port) or row.obstacle or _row_fault(end, row.interfaces)
             found.append(Candidate(end, row.interfaces, obstacle))

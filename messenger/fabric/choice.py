@@ -6,6 +6,7 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass, replace
 
 from .._errors import ConfigError
+from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from .candidates import (
     Candidate,
@@ -18,7 +19,6 @@ from .candidates import (
     rdma_candidates,
     tcp_endpoints,
 )
-from .endpoint import Endpoint
 from .inventory import Interface, Inventory
 from .selectors import Selector, suggest
 

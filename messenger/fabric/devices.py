@@ -6,9 +6,9 @@ import socket
 from pathlib import Path
 from typing import Any
 
-from .. import _verbs
 from .._native import lib
 from ..protocols.errors import Reason
+from . import verbs
 
 _NO_DEVICE = Reason(
     "no_device",
@@ -20,24 +20,24 @@ _NO_DEVICE = Reason(
 def read_ports() -> tuple[list[dict[str, Any]], list[Reason]]:
     """The ports of every device that opens, and what is wrong with the rest. It blocks."""
     try:
-        names = _verbs.device_names()
-    except _verbs.VerbsError as error:
+        names = verbs.device_names()
+    except verbs.VerbsError as error:
         return [], [error.reason]
     ports: list[dict[str, Any]] = []
-    problems = list(_verbs.unlisted_devices(names).values())
+    problems = list(verbs.unlisted_devices(names).values())
     for name in sorted(names):
         try:
-            device = _verbs.open_device(name)
+            device = verbs.open_device(name)
             try:
-                ports += [_describe(name, port) for port in _verbs.read_device(name, device)]
+                ports += [_describe(name, port) for port in verbs.read_device(name, device)]
             finally:
                 lib.msgr_device_put(device)
-        except _verbs.VerbsError as error:
+        except verbs.VerbsError as error:
             problems.append(error.reason)
     return ports, problems if ports or problems else [_NO_DEVICE]
 
 
-def _describe(device: str, port: _verbs.Port) -> dict[str, Any]:
+def _describe(device: str, port: verbs.PortAttributes) -> dict[str, Any]:
     description = {
         "device": device,
         "port": port.number,
@@ -57,12 +57,12 @@ def _describe(device: str, port: _verbs.Port) -> dict[str, Any]:
     return description
 
 
-def _gid_text(row: _verbs.Gid) -> str:
+def _gid_text(row: verbs.GidEntry) -> str:
     mapped = row.address.ipv4_mapped
     return str(row.address) if mapped is None else f"::ffff:{mapped}"
 
 
-def _iwarp_ifindex(port: _verbs.Port) -> int:
+def _iwarp_ifindex(port: verbs.PortAttributes) -> int:
     """Older kernels tie no interface to an iWARP port's GID, but that GID begins with its MAC."""
     for row in port.gids:
         if row.ifindex:

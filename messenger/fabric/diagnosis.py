@@ -9,13 +9,14 @@ from __future__ import annotations
 import shlex
 from dataclasses import dataclass, replace
 
+from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
+from ..protocols.ip import parse_ip, parse_subnet
+from ..protocols.offer import Offer
+from ..protocols.paths import Path
 from . import routing
-from .endpoint import Endpoint
 from .inventory import Inventory
-from .ip import parse_ip, parse_subnet
-from .offer import Offer
-from .pairing import Path, better_rows, has_route, link_local_reason, names, same_subnet
+from .pairing import better_rows, has_route, link_local_reason, names, same_subnet
 
 # The failures that say only that nothing came back. Any other already names its cause.
 _SILENCE = {"no_neighbour", "no_route", "retry_exceeded", "probe_timeout", "silent"}

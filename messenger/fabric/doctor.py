@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from ..protocols.errors import Reason
+from ..protocols.ip import canonical, parse_ip
 from .candidates import port_fault, rdma_candidates
 from .choice import check_selectors, missing_rdma
 from .inventory import Inventory, Port
-from .ip import canonical, parse_ip
 from .routing import shared_subnets
 from .selectors import Selector
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Literal
 
 from ..protocols.errors import Reason
-from .ip import parse_ip
+from ..protocols.ip import parse_ip
 
 MAIN_TABLE = 254
 

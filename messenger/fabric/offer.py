@@ -1,122 +1,26 @@
-"""What one end tells the other: the endpoints that it is willing to use."""
+"""Chooses the endpoints that one end offers the other."""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Set
-from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any
+from dataclasses import replace
 
-from ..protocols.errors import ProtocolError, Reason
-from . import records, routing
+from ..protocols.endpoint import Endpoint
+from ..protocols.errors import Reason
+from ..protocols.ip import canonical, parse_ip
+from ..protocols.offer import MAX_ENDPOINTS, MAX_SPARE, Offer
+from . import routing
 from .address import is_loopback
 from .candidates import addressed_ports
 from .choice import ANY, Choice, Chooser, check_selectors, missing_rdma, shortfall
-from .endpoint import KIND_NAMES, Endpoint
 from .inventory import Inventory
-from .ip import canonical, is_reachable, parse_ip, parse_subnet
-from .selectors import MTUS, Selector
+from .selectors import Selector
 
-__all__ = ["Offer", "addressed_ports", "check_selectors", "loopback_reason", "make_offer"]
+__all__ = ["addressed_ports", "check_selectors", "loopback_reason", "make_offer"]
 
-MOST_ENDPOINTS = 256
-_MOST_SPARE = 16
-_MOST_RIVALS = 8
-
-
-@dataclass(frozen=True, slots=True)
-class Offer:
-    endpoints: tuple[Endpoint, ...] = ()
-    reason: Reason | None = None
-    """Why it has no RDMA endpoint, apart from any held in reserve."""
-    host_id: str = ""
-    name: str = ""
-    spare: tuple[Endpoint, ...] = ()
-    """RDMA rows that the selectors shut out. Never used, but named when they would have worked."""
-    addresses: tuple[str, ...] = ()
-    """All of the host's own, offered or not."""
-    notes: tuple[Reason, ...] = ()
-    """Warnings for the local log. They are not sent."""
-
-    def to_wire(self) -> dict[str, Any]:
-        return {
-            "endpoints": [endpoint_to_wire(end) for end in self.endpoints],
-            "reason": self.reason and self.reason.to_wire(),
-            "host_id": self.host_id,
-            "name": self.name,
-            "spare": [endpoint_to_wire(end) for end in self.spare],
-            "addresses": list(self.addresses),
-        }
-
-    @classmethod
-    def from_wire(cls, value: object) -> Offer:
-        """Read a peer's offer, trusting none of it. Raises only `ProtocolError`."""
-        if not isinstance(value, dict) or "endpoints" not in value:
-            raise ProtocolError("the peer sent a malformed offer")
-        plain = {key: value[key] for key in ("host_id", "name", "addresses") if key in value}
-        try:
-            offer = records.load(cls, plain, "offer", most=MOST_ENDPOINTS, longest=255)
-            addresses = tuple(map(canonical, offer.addresses))
-        except ValueError as error:
-            raise ProtocolError(f"the peer sent a malformed offer: {error}") from None
-        return replace(
-            offer,
-            endpoints=_endpoints_from_wire(value["endpoints"], MOST_ENDPOINTS),
-            reason=None if value.get("reason") is None else Reason.from_wire(value["reason"]),
-            spare=_endpoints_from_wire(value.get("spare", ()), _MOST_SPARE),
-            addresses=addresses,
-        )
-
-
-_DEFAULTS = {field.name: field.default for field in fields(Endpoint)}
-_LIMITS = {
-    "vlan": 4094,
-    "port": 255,
-    "gid_index": 255,
-    "lid": 0xFFFF,
-    "pkey": 0xFFFF,
-    "traffic_class": 255,
-    "sl": 15,
-}
-
-
-def endpoint_to_wire(end: Endpoint) -> dict[str, Any]:
-    return {
-        name: records.dump(value)
-        for name, default in _DEFAULTS.items()
-        if (value := getattr(end, name)) != default or default is MISSING
-    }
-
-
-def endpoint_from_wire(value: object) -> Endpoint:
-    try:
-        end = records.load(Endpoint, value, "endpoint", most=routing.MOST_ROUTES, longest=128)
-        ip = parse_ip(end.address)
-        if not is_reachable(ip):
-            raise ValueError(f"{ip} is not the address of a card")
-        for name, limit in (*_LIMITS.items(), ("prefix", ip.max_prefixlen)):
-            if (getattr(end, name) or 0) > limit:
-                raise ValueError(f"its {name} is over {limit}")
-        if end.kind != "tcp" and not (end.device and end.port and end.mtu in MTUS):
-            raise ValueError("it lacks a device, a port or a valid MTU")
-        for route in end.routes or ():
-            parse_subnet(route)
-    except ValueError as error:
-        raise ProtocolError(f"the peer sent a malformed endpoint: {error}") from None
-    return replace(end, address=str(ip))
-
-
-def _endpoints_from_wire(value: object, most: int) -> tuple[Endpoint, ...]:
-    if not isinstance(value, list | tuple) or len(value) > most:
-        raise ProtocolError(f"the peer's offer does not hold a list of at most {most} endpoints")
-    return tuple(endpoint_from_wire(item) for item in value if not _from_the_future(item))
-
-
-def _from_the_future(item: object) -> bool:
-    """A kind that we do not know cannot pair with ours, and is no reason to refuse the rest."""
-    kind = item.get("kind") if isinstance(item, dict) else None
-    return isinstance(kind, str) and kind not in KIND_NAMES
+_MAX_RIVALS = 8
 
 
 def loopback_reason(problems: Iterable[Reason]) -> Reason:
@@ -163,19 +67,19 @@ def make_offer(
         choice = automatic if bound is None else _one_card(chooser, automatic, bound)
         endpoints += choice.rdma + choice.tcp
         reasons.append(choice.reason)
-    for rail, selector in enumerate(selectors, 1):
+    for number, selector in enumerate(selectors, 1):
         choice = chooser.choose(selector)
         notes.append(shortfall(selector, choice, rdma=rdma))
         reasons.append(choice.reason)
         chosen = [_settings(end, selector) for end in choice.rdma + choice.tcp]
         endpoints += [
-            replace(end, rail=rail, slot=f"{end.slot}/{rail}")
+            replace(end, selector=number, group=f"{end.group}/{number}")
             for end in (_narrowed(chooser, chosen, narrow) if narrow else chosen)
         ]
 
     if not rdma:
-        endpoints = [end for end in endpoints if end.kind == "tcp"]
-    ready = any(end.kind != "tcp" and not end.reserve for end in endpoints)
+        endpoints = [end for end in endpoints if not end.on_port]
+    ready = any(end.on_port and not end.reserve for end in endpoints)
     if None in reasons:  # some selector had a row, so only the query can have removed it
         query = "; ".join(map(str, narrow))
         reasons = [Reason("no_match", f"none of the configured RDMA rails matches '{query}'")]
@@ -188,12 +92,12 @@ def make_offer(
     own = (canonical(address) for each in inventory.interfaces for address in each.addresses)
     addresses = dict.fromkeys(ip for ip in own if not parse_ip(ip).is_link_local)
     return Offer(
-        _with_routes(inventory, _fair_share(endpoints, MOST_ENDPOINTS)),
+        _with_routes(inventory, _fair_share(endpoints, MAX_ENDPOINTS)),
         None if ready else off or reasons[0],
         inventory.host_id,
         name,
-        _with_routes(inventory, _fair_share(spare, _MOST_SPARE)),
-        tuple(addresses)[:MOST_ENDPOINTS],
+        _with_routes(inventory, _fair_share(spare, MAX_SPARE)),
+        tuple(addresses)[:MAX_ENDPOINTS],
         tuple(filter(None, notes)),
     )
 
@@ -242,19 +146,19 @@ def _settings(end: Endpoint, selector: Selector) -> Endpoint:
         end = replace(end, traffic_class=selector.tos)
     if selector.sl is not None:
         end = replace(end, sl=selector.sl)
-    if selector.mtu is not None and end.kind != "tcp":
+    if selector.mtu is not None and end.on_port:
         end = replace(end, mtu=min(selector.mtu, end.mtu or selector.mtu))
     return end
 
 
 def _fair_share(endpoints: list[Endpoint], most: int) -> list[Endpoint]:
-    """At most `most`, in their order, taking the best of each slot in turn."""
+    """At most `most`, in their order, taking the best of each group in turn."""
     if len(endpoints) <= most:
         return endpoints
-    slots = defaultdict(list)
+    groups = defaultdict(list)
     for end in sorted(endpoints, key=lambda end: (end.reserve, end.kind == "roce1")):
-        slots[end.slot].append(end)
-    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*slots.values())))
+        groups[end.group].append(end)
+    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups.values())))
     kept = set(itertools.islice(turns, most))
     return [end for end in dict.fromkeys(endpoints) if end in kept]
 
@@ -277,6 +181,6 @@ def _with_routes(inventory: Inventory, endpoints: list[Endpoint]) -> tuple[Endpo
             if netdev != end.netdev
         ]
         routes = reach.get((end.netdev, end.family), ())
-        return replace(end, routes=routes, rivals=tuple(rivals[:_MOST_RIVALS]))
+        return replace(end, routes=routes, rivals=tuple(rivals[:_MAX_RIVALS]))
 
     return tuple(map(described, endpoints))

@@ -7,77 +7,22 @@ route joins is not worth dialling again and again.
 
 from __future__ import annotations
 
-import enum
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from ..protocols.endpoint import KINDS, Endpoint
 from ..protocols.errors import Reason
+from ..protocols.ip import parse_ip, parse_subnet
+from ..protocols.offer import Offer
+from ..protocols.paths import Distance, Path
 from .candidates import same_partition
-from .endpoint import KIND_NAMES, Endpoint
-from .ip import parse_ip, parse_subnet
-from .offer import Offer
 
-MOST_PATHS = 128
+MAX_PATHS = 128
 """For each transport."""
 _ALTERNATIVES = 8
-_KINDS = list(KIND_NAMES)  # best first
-
-
-class Distance(enum.IntEnum):
-    SAME_SUBNET = 0
-    ROUTED = 1
-    LINK_LOCAL = 2
-    NO_ROUTE = 3
-
-
-@dataclass(frozen=True, slots=True)
-class Path:
-    local: Endpoint
-    remote: Endpoint
-    distance: Distance = Distance.SAME_SUBNET
-    shares: Literal["local", "remote"] | None = None
-    """The end with fewer selectors. Its slots serve each selector of the other end."""
-
-    @property
-    def key(self) -> tuple[object, ...]:
-        return self.local.key, self.remote.key
-
-    @property
-    def transport(self) -> Literal["rdma", "tcp"]:
-        return self.local.transport
-
-    @property
-    def mtu(self) -> int | None:
-        return min(filter(None, (self.local.mtu, self.remote.mtu)), default=None)
-
-    @property
-    def slots(self) -> tuple[tuple[str, int], tuple[str, int]]:
-        return (
-            (self.local.slot, self.remote.rail if self.shares == "local" else 0),
-            (self.remote.slot, self.local.rail if self.shares == "remote" else 0),
-        )
-
-    def conflicts(self, other: Path) -> bool:
-        """Whether the two are alternatives, of which only one may be a rail."""
-        ours, theirs = self.slots, other.slots
-        return self.transport == other.transport and (ours[0] == theirs[0] or ours[1] == theirs[1])
-
-    @property
-    def warning(self) -> Reason | None:
-        ours, theirs = self.local.traffic_class >> 2, self.remote.traffic_class >> 2
-        if ours == theirs:
-            return None
-        return Reason(
-            "dscp_differs",
-            f"{self.local.address} marks its traffic with DSCP {ours} and {self.remote.address} "
-            f"with DSCP {theirs}, so one direction may miss the lossless queue",
-            f"Give the selectors at both ends dscp={max(ours, theirs)}.",
-        )
-
-    def __str__(self) -> str:
-        return f"{self.local} to {self.remote}"
+_KINDS = list(KINDS)  # best first
 
 
 class Rejected(NamedTuple):
@@ -137,7 +82,9 @@ def _of(offer: Offer, transport: str) -> list[Endpoint]:
 
 def _ranked(local: Offer, remote: Offer, transport: str) -> list[Path]:
     ours, theirs = _of(local, transport), _of(remote, transport)
-    surplus = len({end.rail for end in ours} - {0}) - len({end.rail for end in theirs} - {0})
+    surplus = len({end.selector for end in ours} - {0}) - len(
+        {end.selector for end in theirs} - {0}
+    )
     shares: Literal["local", "remote"] | None = None
     if surplus:
         shares = "remote" if surplus > 0 else "local"
@@ -149,18 +96,18 @@ def _ranked(local: Offer, remote: Offer, transport: str) -> list[Path]:
     paths.sort(key=lambda path: (_quality(path), _oddness(path)))
 
     first = _matching(paths)
-    own = {path.slots for path in first}
+    own = {path.groups for path in first}
     counts: Counter[object] = Counter()
     rest = []
     for path in paths:
         # Other rows between the same two ports must not be crowded out by other ports.
-        group = path.slots if path.slots in own else path.slots[0]
-        counts[group] += 1
-        if counts[group] <= _ALTERNATIVES and path not in first:
+        key = path.groups if path.groups in own else path.groups[0]
+        counts[key] += 1
+        if counts[key] <= _ALTERNATIVES and path not in first:
             rest.append(path)
-    if len(first) + len(rest) > MOST_PATHS:
-        rest.sort(key=lambda path: path.slots not in own)
-    return (first + rest)[:MOST_PATHS]
+    if len(first) + len(rest) > MAX_PATHS:
+        rest.sort(key=lambda path: path.groups not in own)
+    return (first + rest)[:MAX_PATHS]
 
 
 def _same_host(local: Offer, remote: Offer) -> bool:
@@ -248,16 +195,16 @@ def _matching(paths: list[Path]) -> list[Path]:
     """The first choices: as many rails as can be had at each distance, nearest first."""
     best: dict[tuple[object, object], Path] = {}
     for path in paths:
-        best.setdefault(path.slots, path)
+        best.setdefault(path.groups, path)
     chosen: list[Path] = []
     for distance in Distance:
-        ours, theirs = {p.slots[0] for p in chosen}, {p.slots[1] for p in chosen}
+        ours, theirs = {p.groups[0] for p in chosen}, {p.groups[1] for p in chosen}
         free = [
             path
             for (one, other), path in best.items()
             if path.distance == distance and one not in ours and other not in theirs
         ]
-        chosen += _augmented(_greedy(free[: 8 * MOST_PATHS], chosen), free)
+        chosen += _augmented(_greedy(free[: 8 * MAX_PATHS], chosen), free)
     return chosen
 
 
@@ -268,7 +215,7 @@ def _greedy(free: list[Path], earlier: list[Path]) -> list[Path]:
         return [
             (side, what)
             for side, end in enumerate((path.local, path.remote))
-            for what in (end.slot, (end.device or end.netdev, end.port))
+            for what in (end.group, (end.device or end.netdev, end.port))
         ]
 
     load = Counter(card for path in earlier for card in cards(path))
@@ -285,22 +232,22 @@ def _augmented(chosen: list[Path], free: list[Path]) -> list[Path]:
     """Move rails aside wherever that makes room for one more (Kuhn's algorithm)."""
     options = defaultdict(list)
     for path in free:
-        options[path.slots[0]].append(path)
-    holders = {path.slots[1]: path for path in chosen}
+        options[path.groups[0]].append(path)
+    holders = {path.groups[1]: path for path in chosen}
 
-    def place(slot: tuple[str, int], tried: set[object]) -> bool:
-        for path in options[slot]:
-            if (wanted := path.slots[1]) not in tried:
+    def place(group: tuple[str, int], tried: set[object]) -> bool:
+        for path in options[group]:
+            if (wanted := path.groups[1]) not in tried:
                 tried.add(wanted)
-                if wanted not in holders or place(holders[wanted].slots[0], tried):
+                if wanted not in holders or place(holders[wanted].groups[0], tried):
                     holders[wanted] = path
                     return True
         return False
 
-    placed = {path.slots[0] for path in chosen}
+    placed = {path.groups[0] for path in chosen}
     tried: set[object] = set()
-    for slot in list(options):
-        if slot not in placed and place(slot, tried):
+    for group in list(options):
+        if group not in placed and place(group, tried):
             tried = set()  # until then, what failed once fails again
     return list(holders.values())
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
+from ..protocols.paths import Distance, Path
 from .candidates import rdma_candidates
-from .endpoint import Endpoint
 from .inventory import Inventory
 from .offer import check_selectors, make_offer
-from .pairing import Distance, Path, Rejected, first_choices, lost, preference, rank
+from .pairing import Rejected, first_choices, lost, preference, rank
 from .selectors import Selector
 
 
@@ -38,8 +39,8 @@ def make_plan(
         best: dict[str, Endpoint] = {}
         for end in sorted(offered, key=preference):
             if not end.reserve:
-                best.setdefault(end.slot, end)
-        paths = [(end, None) for end in offered if best.get(end.slot) is end]
+                best.setdefault(end.group, end)
+        paths = [(end, None) for end in offered if best.get(end.group) is end]
         losers = {_row(end): lost(end, paired=True) for end in offered}
         reason = offer.reason
     else:

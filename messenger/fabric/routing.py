@@ -12,11 +12,10 @@ import shlex
 from collections import defaultdict
 from dataclasses import dataclass
 
+from ..protocols.endpoint import MAX_ROUTES
 from ..protocols.errors import Reason
+from ..protocols.ip import IP, Subnet, canonical, parse_ip, parse_subnet
 from .inventory import MAIN_TABLE, Interface, Inventory, Route, Rule
-from .ip import IP, Subnet, canonical, parse_ip, parse_subnet
-
-MOST_ROUTES = 16
 
 
 def lookup(inventory: Inventory, source: IP, destination: IP) -> Route | None:
@@ -47,7 +46,7 @@ def reach(inventory: Inventory) -> dict[tuple[str, int], tuple[str, ...]]:
             found[route.netdev, subnet.version][route.destination] = None
     anywhere = {4: ("0.0.0.0/0",), 6: ("::/0",)}
     return {
-        key: tuple(subnets) if len(subnets) <= MOST_ROUTES else anywhere[key[1]]
+        key: tuple(subnets) if len(subnets) <= MAX_ROUTES else anywhere[key[1]]
         for key, subnets in found.items()
     }
 

@@ -16,8 +16,8 @@ from typing import Any
 import trio
 
 from ..protocols.errors import Reason
+from ..protocols.ip import canonical, parse_ip
 from .inventory import GidRow, Interface, Inventory, Neighbour, Port, Route, Rule, Sysctls
-from .ip import canonical, parse_ip
 
 _FAMILIES: dict[int, int] = {socket.AF_INET: 4, socket.AF_INET6: 6}
 _IFF_READY = 0x1 | 0x10000  # IFF_UP, IFF_LOWER_UP

@@ -10,10 +10,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from .._errors import ConfigError
-from .ip import canonical, parse_ip, parse_subnet
+from ..protocols.endpoint import MTUS
+from ..protocols.ip import canonical, parse_ip, parse_subnet
 
 UNTAGGED = 0
-MTUS = (256, 512, 1024, 2048, 4096)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._errors import ConfigError
-from . import records
+from ..protocols import schema
+from ..protocols.endpoint import MTUS
+from ..protocols.ip import parse_ip, parse_subnet
 from .inventory import Inventory
-from .ip import parse_ip, parse_subnet
-from .selectors import MTUS
 
 VERSION = 1
-_LARGEST = 64 << 20
+_MAX_LIMIT = 64 << 20
 _CURE = "Make a new one with: messenger snapshot > FILE"
 
 
 def to_dict(inventory: Inventory) -> dict[str, Any]:
-    return {"version": VERSION, **records.dump(inventory)}
+    return {"version": VERSION, **schema.dump(inventory)}
 
 
 def to_json(inventory: Inventory) -> str:
@@ -30,10 +30,10 @@ def to_json(inventory: Inventory) -> str:
 def read(path: str | os.PathLike[str]) -> Inventory:
     try:
         with open(path, "rb") as file:
-            data = file.read(_LARGEST + 1)
+            data = file.read(_MAX_LIMIT + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > _LARGEST:
+    if len(data) > _MAX_LIMIT:
         raise ConfigError(f"{path} is too large to be a snapshot. {_CURE}")
     return from_json(data, str(path))
 
@@ -61,7 +61,7 @@ def from_dict(value: object, source: str = "the file") -> Inventory:
                 f"version {VERSION}. Use the same release on both hosts"
             )
     try:
-        inventory = records.load(Inventory, value, "snapshot", most=1 << 20, longest=2000)
+        inventory = schema.load(Inventory, value, "snapshot", most=1 << 20, longest=2000)
         _check_keys(value)
         _check(inventory)
     except ValueError as error:

@@ -1,6 +1,6 @@
 """The calling end.
 
-A request on the shared channel keeps its place among the `MOST_UNANSWERED` until its answer comes,
+A request on the shared channel keeps its place among the `MAX_UNANSWERED` until its answer comes,
 even if its caller has left, so the client's count is never below the server's.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
 from typing import Any, final
 
 import trio
@@ -21,17 +21,16 @@ from trio.lowlevel import (
     wait_task_rescheduled,
 )
 
-from .._connection import Connection
+from .._api.layer import FAILURES, Connection, Encoded, LayerChannel, WaitQueue, open_background
 from .._errors import ChannelBroken, ClosedError, ConfigError, EncodeError
-from .._tasks import Line, open_background
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError
-from ..protocols.rpc import CALL, CANCEL, HELD, MOST_UNANSWERED, NOTIFY, REQUEST, RESULT
+from ..protocols.rpc import CALL, CANCEL, HELD, MAX_UNANSWERED, NOTIFY, REQUEST, RESULT
+from ._envelopes import EnvelopeQueue, room_in
 from ._errors import lost, reason_of
 from ._stream import Stream, exchange, failure_of, open_stream
-from ._wire import FAILURES, Encoded, Outbox, Wire
 
-_MOST_LARGE_CALLS = 1024  # each takes a channel
+_MAX_LARGE_CALLS = 1024  # each takes a channel
 _NEVER_SENT, _IN_DOUBT = -1, -2
 
 
@@ -44,11 +43,8 @@ async def open_client(connection: Connection) -> AsyncIterator[Client]:
     if not isinstance(connection, Connection):
         raise ConfigError(f"open_client takes a connection, not {connection!r}. Connect first.")
     async with open_background() as nursery:
-        client = Client(connection, nursery)
-        try:
-            yield client
-        finally:
-            client._close()
+        with ExitStack() as on_exit:
+            yield Client(connection, nursery, on_exit)
 
 
 class _Waiter:
@@ -73,24 +69,26 @@ _NOBODY = _Waiter(None)
 class Client:
     """Makes calls on one connection, for any number of tasks. See `open_client`."""
 
-    def __init__(self, connection: Connection, nursery: trio.Nursery) -> None:
+    def __init__(self, connection: Connection, nursery: trio.Nursery, on_exit: ExitStack) -> None:
         self._connection = connection
         try:
             # Small calls overtake streams and large transfers.
-            self._wire = Wire.open(connection, rpc.SHARED, priority=1)
+            self._channel = LayerChannel.open(connection, rpc.SHARED, priority=1)
         except ChannelBroken as error:
             raise lost(error, may_have_run=False) from None
-        self._outbox = Outbox(self._wire, nursery)
+        self._envelopes = EnvelopeQueue(self._channel, nursery)
+        self._room = room_in(self._channel)
         self._numbered = 0
         self._woken = 0  # callers that have their answers, and are likely to call again
         self._waiters: dict[int, _Waiter] = {}
-        self._places = MOST_UNANSWERED
-        self._queued = Line()
-        self._large_calls = trio.Semaphore(_MOST_LARGE_CALLS)
+        self._places = MAX_UNANSWERED
+        self._queued = WaitQueue()
+        self._large_calls = trio.Semaphore(_MAX_LARGE_CALLS)
         self._reader = _Waiter(None)
         self._failure: Exception | None = None
         self._now = trio.lowlevel.current_clock().current_time
         nursery.start_soon(self._read)
+        on_exit.callback(self._close)
 
     def __repr__(self) -> str:
         return f"<messenger.rpc.Client of {self._connection.peer.name!r}>"
@@ -113,7 +111,7 @@ class Client:
         seconds = deadline if deadline == math.inf else deadline - self._now()
         self._numbered = number = self._numbered + 1
         try:
-            self._outbox.put(REQUEST.pack(CALL, number, seconds) + body, self._woken)
+            self._envelopes.put(REQUEST.pack(CALL, number, seconds) + body, self._woken)
         except ChannelBroken as error:
             raise lost(error, may_have_run=False) from None
         waiter = _Waiter(current_task())
@@ -125,7 +123,7 @@ class Client:
             raise
         self._woken -= 1
         if waiter.kind == RESULT:
-            return rpc.parse_value(self._wire.decode((waiter.body,)))
+            return rpc.parse_value(self._channel.decode((waiter.body,)))
         return await self._conclude(number, waiter, deadline)
 
     async def notify(self, method: str, /, *args: Any, **kwargs: Any) -> None:
@@ -144,7 +142,7 @@ class Client:
         self._numbered = number = self._numbered + 1
         self._expect(number, _NOBODY)
         try:
-            await self._wire.channel.send(REQUEST.pack(NOTIFY, number, math.inf) + body)
+            await self._channel.public.send(REQUEST.pack(NOTIFY, number, math.inf) + body)
         except BaseException as error:
             self._waiters.pop(number, None)
             self._free_place()
@@ -163,7 +161,7 @@ class Client:
             self._refuse(self._failure)
         if not isinstance(method, str):
             raise EncodeError(f"a method is named by a str, not by {method!r}")
-        return self._wire.encode((method, args, kwargs))
+        return self._channel.encode((method, args, kwargs), self._room)
 
     def _refuse(self, failure: Exception) -> None:
         if isinstance(failure, ClosedError):
@@ -194,13 +192,13 @@ class Client:
 
     def _cancel(self, number: int) -> None:
         if not self._failure:
-            self._outbox.put_if_open(REQUEST.pack(CANCEL, number, 0))
+            self._envelopes.put_if_open(REQUEST.pack(CANCEL, number, 0))
 
     async def _conclude(self, number: int, waiter: _Waiter, deadline: float) -> Any:
         if waiter.kind == HELD:
             try:
-                (ticket,) = rpc.TICKET.unpack(waiter.body)
-                return await exchange(self._connection, rpc.FETCH, None, ticket)
+                (result_id,) = rpc.RESULT_ID.unpack(waiter.body)
+                return await exchange(self._connection, rpc.FETCH, None, result_id)
             finally:
                 self._cancel(number)  # which lets the server forget it, fetched or not
                 self._free_place()
@@ -217,7 +215,7 @@ class Client:
                     # Begin to receive just after a call is sent, when polling is likely to pay.
                     self._reader.task = current_task()
                     await wait_task_rescheduled(self._reader.abort)
-                for message in await self._wire.receive_some():
+                for message in await self._channel.receive_some():
                     kind, number, body = rpc.parse_answer(message)
                     waiter = waiters.pop(number, None)
                     if waiter is None:
@@ -231,12 +229,12 @@ class Client:
                 self._queued.wake()
         except FAILURES as error:
             self._fail(error)
-            self._wire.close(reason_of(error))
+            self._channel.close(reason_of(error))
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
-        unsent = {REQUEST.unpack_from(envelope)[:2] for envelope in self._outbox.backlog}
-        self._outbox.backlog.clear()
+        unsent = {REQUEST.unpack_from(envelope)[:2] for envelope in self._envelopes.backlog}
+        self._envelopes.backlog.clear()
         for number, waiter in self._waiters.items():
             if waiter.task:
                 waiter.kind = _NEVER_SENT if (CALL, number) in unsent else _IN_DOUBT
@@ -248,4 +246,4 @@ class Client:
     def _close(self) -> None:
         self._failure = closed = ClosedError("the RPC client is closed")
         self._fail(closed)
-        self._wire.close()
+        self._channel.close()

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 
 import trio
 
-from .._connection import Connection
+from .._api.layer import Connection, Encoded, LayerChannel
 from .._log import Repeats, log
 from ..protocols import rpc
 from ..protocols.errors import printable
-from ._service import CURRENT, Call, Method, Service
-from ._wire import Encoded, Wire, detach
+from ._envelopes import detach, room_in
+from ._service import CURRENT, Call, Method, MethodTable
 from ._workers import Workers
 
 Answer: TypeAlias = tuple[int, Encoded]
@@ -28,7 +28,7 @@ STOPPED: Answer = rpc.STOPPED, b""
 class Job:
     """A call or notification, from its arrival until `finish` is given its answer."""
 
-    __slots__ = ("call", "finish", "kind", "method", "number", "scope", "wire")
+    __slots__ = ("call", "channel", "finish", "kind", "method", "number", "scope")
 
     def __init__(
         self,
@@ -36,25 +36,27 @@ class Job:
         number: int,
         call: Call,
         method: Method,
-        wire: Wire,
+        channel: LayerChannel,
         finish: Callable[[int, Answer], None],
     ) -> None:
         self.kind, self.number, self.call, self.method = kind, number, call, method
-        self.wire, self.finish = wire, finish
+        self.channel, self.finish = channel, finish
         self.scope: trio.CancelScope | None = None
 
 
 class Runner:
+    """Calls the handlers for one connection, at once or in its `Workers`."""
+
     def __init__(
-        self, connection: Connection, service: Service, nursery: trio.Nursery, limit: int
+        self, connection: Connection, methods: MethodTable, nursery: trio.Nursery, limit: int
     ) -> None:
-        self._connection, self._service, self._around = connection, service, service._around
+        self._connection, self._methods, self._around = connection, methods, methods.around
         self.workers = Workers(nursery, limit, self._run, self._stopped)
         self.repeats = Repeats()
 
     def prepare(self, kind: int, deadline: float, body: object) -> tuple[Call, Method]:
         name, args, kwargs = rpc.parse_invocation(body)
-        method = self._service._find(name)
+        method = self._methods.find(name)
         if method.kind == "stream" and kind != rpc.STREAM:
             raise TypeError(f"{name} is a stream. Open it with client.stream.")
         return Call(self._connection, deadline, name, args, kwargs), method
@@ -64,8 +66,8 @@ class Runner:
             return False
         return method.kind == "plain" and self._around is None
 
-    def run_inline(self, kind: int, call: Call, method: Method, wire: Wire) -> Answer:
-        return _answer(kind, contextvars.copy_context().run(_apply, call, method), wire)
+    def run_inline(self, kind: int, call: Call, method: Method, channel: LayerChannel) -> Answer:
+        return _answer(kind, contextvars.copy_context().run(_apply, call, method), channel)
 
     def cancel(self, job: Job) -> None:
         if job.scope:
@@ -85,10 +87,10 @@ class Runner:
             if self._around is None and method.kind == "async":
                 result = await method.function(*call.args, **call.kwargs)
             else:
-                result = await self._invoke(call, method, job.wire)
-            answer = _answer(job.kind, result, job.wire)
+                result = await self._invoke(call, method, job.channel)
+            answer = _answer(job.kind, result, job.channel)
         except* Exception as error:
-            answer = self.failed(job.kind, error, job.wire)
+            answer = self.failed(job.kind, error, job.channel)
         finally:
             CURRENT.reset(token)
         job.scope = None
@@ -98,28 +100,28 @@ class Runner:
         job.scope = None
         job.finish(job.number, STOPPED)
 
-    async def run_stream(self, call: Call, method: Method, wire: Wire) -> Answer:
-        call.incoming, answer = wire.channel, END
+    async def run_stream(self, call: Call, method: Method, channel: LayerChannel) -> Answer:
+        call.incoming, answer = channel.public, END
         CURRENT.set(call)
         try:
-            result = await self._invoke(call, method, wire)
+            result = await self._invoke(call, method, channel)
             if method.kind != "stream":
-                answer = _answer(rpc.STREAM, result, wire)
+                answer = _answer(rpc.STREAM, result, channel)
         except* Exception as error:
-            answer = self.failed(rpc.STREAM, error, wire)
+            answer = self.failed(rpc.STREAM, error, channel)
         return answer
 
-    async def _invoke(self, call: Call, method: Method, wire: Wire) -> Any:
+    async def _invoke(self, call: Call, method: Method, channel: LayerChannel) -> Any:
         async with self._around(call) if self._around else nullcontext():
             result = method.function(*call.args, **call.kwargs)
             if method.kind != "stream":
                 return await result if inspect.isawaitable(result) else result
             async with aclosing(result) as items:
                 async for item in items:
-                    await wire.channel.send((item,))
+                    await channel.public.send((item,))
         return None
 
-    def failed(self, kind: int, error: BaseException, wire: Wire) -> Answer:
+    def failed(self, kind: int, error: BaseException, channel: LayerChannel) -> Answer:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
         name = type(error).__name__
@@ -139,7 +141,11 @@ class Runner:
                 printable(f"{name}: {message}"),
                 "".join(traceback.format_tb(error.__traceback__)).rstrip(),
             )
-        return END if kind == rpc.NOTIFY else (rpc.ERROR, rpc.error_body(name, message, wire.room))
+        return (
+            END
+            if kind == rpc.NOTIFY
+            else (rpc.ERROR, rpc.error_body(name, message, room_in(channel)))
+        )
 
 
 def _apply(call: Call, method: Method) -> Any:
@@ -147,8 +153,8 @@ def _apply(call: Call, method: Method) -> Any:
     return method.function(*call.args, **call.kwargs)
 
 
-def _answer(kind: int, result: object, wire: Wire) -> Answer:
+def _answer(kind: int, result: object, channel: LayerChannel) -> Answer:
     if kind == rpc.NOTIFY:
         return END
-    data = wire.encode((result,))
+    data = channel.encode((result,), room_in(channel))
     return rpc.RESULT, data if isinstance(data, bytes) else detach(data)

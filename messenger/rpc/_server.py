@@ -1,7 +1,7 @@
 """The serving end.
 
 Only clients open channels. A shared channel is always read, whatever its handlers are doing, so a
-cancellation is never stuck; the client's `MOST_UNANSWERED` is what bounds memory. Every request on
+cancellation is never stuck; the client's `MAX_UNANSWERED` is what bounds memory. Every request on
 it gets exactly one answer.
 """
 
@@ -12,17 +12,16 @@ import math
 
 import trio
 
-from .._connection import Connection
+from .._api.layer import FAILURES, Connection, Encoded, LayerChannel, Messenger, close_soon
 from .._errors import ConfigError, DecodeError
 from .._log import log
-from .._messenger import Messenger
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError, Reason, printable
-from ..protocols.rpc import ANSWER, CALL, CANCEL, FETCH, MOST_UNANSWERED, NOTIFY, STREAM
+from ..protocols.rpc import ANSWER, CALL, CANCEL, FETCH, MAX_UNANSWERED, NOTIFY, STREAM
+from ._envelopes import EnvelopeQueue
 from ._errors import reason_of
 from ._runner import END, STOPPED, Answer, Job, Runner
 from ._service import Service
-from ._wire import FAILURES, Encoded, Outbox, Wire, close_soon
 
 _NOT_SERVING = Reason("rpc_stopped", "the peer has stopped serving calls")
 _OVERLOADED = Reason(
@@ -30,8 +29,8 @@ _OVERLOADED = Reason(
     "the peer has too many of this connection's calls waiting to take another client",
     "Use fewer clients on one connection, or raise max_concurrency there.",
 )
-_MOST_OPEN = 2 * MOST_UNANSWERED  # a cancellation may trail the call that took its place
-_tickets = itertools.count()
+_MAX_OPEN = 2 * MAX_UNANSWERED  # a cancellation may trail the call that took its place
+_result_ids = itertools.count()
 
 
 async def serve(
@@ -79,65 +78,69 @@ class _Server:
         self, connection: Connection, service: Service, nursery: trio.Nursery, limit: int
     ) -> None:
         self._connection, self._nursery = connection, nursery
-        self._runner = Runner(connection, service, nursery, limit)
+        self._runner = Runner(connection, service.__methods__, nursery, limit)
         self._held: dict[int, Encoded] = {}
         self._streams, self._large_calls = trio.Semaphore(limit), trio.Semaphore(limit)
 
     async def run(self) -> None:
         try:
             while True:
-                self._nursery.start_soon(self._serve, await Wire.accept(self._connection))
+                self._nursery.start_soon(
+                    self._serve, await LayerChannel.accept(self._connection, "rpc")
+                )
         except FAILURES:
             self._runner.workers.retire()
 
-    async def _serve(self, wire: Wire) -> None:
+    async def _serve(self, channel: LayerChannel) -> None:
         failure: Reason | None = _NOT_SERVING
         try:
-            if wire.channel.name == rpc.SINGLE:
-                await self._serve_single(wire)
+            if channel.public.name == rpc.SINGLE:
+                await self._serve_single(channel)
                 failure = None
-            elif wire.channel.name != rpc.SHARED:
-                raise ProtocolError(f"the peer opened {wire.channel.name!r}, which is unknown here")
-            elif len(self._runner.workers.queue) > 4 * MOST_UNANSWERED:
+            elif channel.public.name != rpc.SHARED:
+                raise ProtocolError(
+                    f"the peer opened {channel.public.name!r}, which is unknown here"
+                )
+            elif len(self._runner.workers.queue) > 4 * MAX_UNANSWERED:
                 # Notifications outlive their clients, so counting channels would not bound them.
                 failure = _OVERLOADED
-                self._complain(failure)
+                self._log_drop(failure)
             else:
-                await _Shared(wire, self._runner, self._held, self._nursery).run()
+                await _Shared(channel, self._runner, self._held, self._nursery).run()
         except (ProtocolError, DecodeError) as error:
             failure = reason_of(error)
-            self._complain(failure)
+            self._log_drop(failure)
         except FAILURES:
             failure = None
         finally:
-            wire.close(failure)
+            channel.close(failure)
 
-    def _complain(self, reason: Reason) -> None:
+    def _log_drop(self, reason: Reason) -> None:
         peer, level = self._connection.peer.name, self._runner.repeats.level(reason.code)
         log.log(level, "dropped an RPC channel from %s: %s", printable(peer), reason)
 
-    async def _serve_single(self, wire: Wire) -> None:
-        kind, number, seconds, _ = rpc.parse_request(await wire.channel.receive())
+    async def _serve_single(self, channel: LayerChannel) -> None:
+        kind, number, seconds, _ = rpc.parse_request(await channel.public.receive())
         if kind not in (CALL, NOTIFY, STREAM, FETCH):
             raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
         if kind == FETCH:
             if number not in self._held:  # its caller has given up
                 return None
-            return await _conclude(wire, (rpc.RESULT, self._held.pop(number)))
+            return await _conclude(channel, (rpc.RESULT, self._held.pop(number)))
 
-        async def cancel_if_deserted(scope: trio.CancelScope) -> None:
-            await wire.wait_deserted()
+        async def cancel_if_caller_left(scope: trio.CancelScope) -> None:
+            await channel.wait_stopped()
             scope.cancel()
 
         answer, deadline = STOPPED, trio.current_time() + seconds
         async with trio.open_nursery() as nursery:
             nursery.cancel_scope.deadline = deadline
-            nursery.start_soon(cancel_if_deserted, nursery.cancel_scope)
-            answer = await self._run_single(wire, kind, deadline)
+            nursery.start_soon(cancel_if_caller_left, nursery.cancel_scope)
+            answer = await self._run_single(channel, kind, deadline)
             nursery.cancel_scope.cancel()
-        return await _conclude(wire, answer)
+        return await _conclude(channel, answer)
 
-    async def _run_single(self, wire: Wire, kind: int, deadline: float) -> Answer:
+    async def _run_single(self, channel: LayerChannel, kind: int, deadline: float) -> Answer:
         runner, answer, done = self._runner, STOPPED, trio.Event()
         places = self._streams if kind == STREAM else self._large_calls
 
@@ -150,14 +153,14 @@ class _Server:
         job = None
         await places.acquire()  # first, because receiving is what lets a huge argument cross
         try:
-            call, method = runner.prepare(kind, deadline, await wire.channel.receive())
+            call, method = runner.prepare(kind, deadline, await channel.public.receive())
             if kind == STREAM:
-                return await runner.run_stream(call, method, wire)
-            job = Job(kind, 0, call, method, wire, finish)
+                return await runner.run_stream(call, method, channel)
+            job = Job(kind, 0, call, method, channel, finish)
         except (trio.BrokenResourceError, trio.ClosedResourceError, trio.EndOfChannel):
             return STOPPED
         except Exception as error:
-            return runner.failed(kind, error, wire)
+            return runner.failed(kind, error, channel)
         finally:
             if job is None:
                 places.release()
@@ -171,29 +174,33 @@ class _Server:
         return answer
 
 
-async def _conclude(wire: Wire, answer: Answer) -> None:
+async def _conclude(channel: LayerChannel, answer: Answer) -> None:
     kind, body = answer
     if kind == rpc.RESULT:
-        await wire.send_encoded(body)
+        await channel.send_encoded(body)
         kind, body = END
     assert isinstance(body, bytes)
-    await wire.channel.send(ANSWER.pack(kind, 0) + body)
+    await channel.public.send(ANSWER.pack(kind, 0) + body)
 
 
 class _Shared:
     """Serves one client's shared channel."""
 
     def __init__(
-        self, wire: Wire, runner: Runner, held: dict[int, Encoded], nursery: trio.Nursery
+        self, channel: LayerChannel, runner: Runner, held: dict[int, Encoded], nursery: trio.Nursery
     ) -> None:
-        self._wire, self._runner, self._held = wire, runner, held
-        self._outbox = Outbox(wire, nursery)
-        self._open: dict[int, Job | int] = {}  # running, or the ticket of its result
+        self._channel, self._runner, self._held = channel, runner, held
+        self._envelopes = EnvelopeQueue(channel, nursery)
+        self._open: dict[int, Job | int] = {}  # running, or the id of its result
         self._cancelled: set[int] = set()
         self._ended = False
 
     async def run(self) -> None:
-        receive, unanswered, backlog = self._wire.channel.receive, self._open, self._outbox.backlog
+        receive, unanswered, backlog = (
+            self._channel.public.receive,
+            self._open,
+            self._envelopes.backlog,
+        )
         try:
             while True:
                 kind, number, seconds, body = rpc.parse_request(await receive())
@@ -201,7 +208,7 @@ class _Shared:
                     self._cancel(number)
                 elif kind != CALL and kind != NOTIFY:
                     raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
-                elif number in unanswered or len(unanswered) + len(backlog) > _MOST_OPEN:
+                elif number in unanswered or len(unanswered) + len(backlog) > _MAX_OPEN:
                     raise ProtocolError("the peer repeated a call's number, or made too many")
                 else:
                     self._begin(kind, number, seconds, body)
@@ -211,16 +218,16 @@ class _Shared:
                 self._cancel(number)
 
     def _begin(self, kind: int, number: int, seconds: float, body: bytes) -> None:
-        runner, wire = self._runner, self._wire
+        runner, channel = self._runner, self._channel
         deadline = seconds if seconds == math.inf else trio.current_time() + seconds
         try:
-            call, method = runner.prepare(kind, deadline, wire.decode((body,)))
+            call, method = runner.prepare(kind, deadline, channel.decode((body,)))
             if not runner.runs_inline(kind, method):
-                job = self._open[number] = Job(kind, number, call, method, wire, self._finish)
+                job = self._open[number] = Job(kind, number, call, method, channel, self._finish)
                 return runner.workers.submit(job)
-            answer = runner.run_inline(kind, call, method, wire) if seconds else STOPPED
+            answer = runner.run_inline(kind, call, method, channel) if seconds else STOPPED
         except Exception as error:
-            answer = runner.failed(kind, error, wire)
+            answer = runner.failed(kind, error, channel)
         return self._answer(number, answer)
 
     def _cancel(self, number: int) -> None:
@@ -244,8 +251,8 @@ class _Shared:
     def _answer(self, number: int, answer: Answer) -> None:
         kind, body = answer
         if not isinstance(body, bytes):
-            ticket = self._open[number] = next(_tickets)
-            self._held[ticket] = body
-            kind, body = rpc.HELD, rpc.TICKET.pack(ticket)
-        more = self._wire.unread or self._runner.workers.queue
-        self._outbox.put_if_open(ANSWER.pack(kind, number) + body, more)
+            result_id = self._open[number] = next(_result_ids)
+            self._held[result_id] = body
+            kind, body = rpc.HELD, rpc.RESULT_ID.pack(result_id)
+        more = self._runner.workers.queue or self._channel.has_unread()
+        self._envelopes.put_if_open(ANSWER.pack(kind, number) + body, more)

@@ -9,8 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeVar, final
 
-from .._channel_base import RESERVED
-from .._connection import Connection
+from .._api.layer import RESERVED, Connection
 from .._errors import ConfigError
 from ..protocols.rpc import LIST_METHODS
 from ._errors import NoCall, UnknownMethod
@@ -57,6 +56,9 @@ class Method(NamedTuple):
     kind: Literal["plain", "async", "stream"]
 
 
+Around = Callable[[Call], AbstractAsyncContextManager[object]]
+
+
 @final
 class Service:
     """A set of methods for `serve`.
@@ -65,23 +67,32 @@ class Service:
     exception, and refuses a call by raising.
     """
 
-    def __init__(
-        self, *, around: Callable[[Call], AbstractAsyncContextManager[object]] | None = None
-    ) -> None:
-        self._around = around
-        self._methods = {LIST_METHODS: Method(self._describe, "plain")}
+    def __init__(self, *, around: Around | None = None) -> None:
+        self.__methods__ = MethodTable(around)
+        """What `serve` reads, as `dataclasses` reads `__dataclass_fields__`."""
 
     def method(self, function: F, *, name: str | None = None) -> F:
         """Add an `async def`, an async generator, or a plain `def`, which must not block."""
         name = getattr(function, "__name__", None) if name is None else name
         if not callable(function) or not isinstance(name, str):
             raise ConfigError(f"{function!r} is not a named function. Give one, or add name=.")
+        self.__methods__.add(name, function)
+        return function
+
+
+class MethodTable:
+    """A service as its server sees it."""
+
+    def __init__(self, around: Around | None) -> None:
+        self.around = around
+        self._methods = {LIST_METHODS: Method(self._describe, "plain")}
+
+    def add(self, name: str, function: Callable[..., Any]) -> None:
         if name in self._methods or name.startswith(RESERVED):
             raise ConfigError(f"the method name {name!r} is taken. Choose another with name=.")
         self._methods[name] = Method(function, _kind_of(function))
-        return function
 
-    def _find(self, name: str) -> Method:
+    def find(self, name: str) -> Method:
         try:
             return self._methods[name]
         except KeyError:

@@ -9,13 +9,11 @@ from typing import Any, Self, final
 
 import trio
 
-from .._channel import ABANDONED
-from .._connection import Connection
+from .._api.layer import ABANDONED, Connection, Encoded, LayerChannel
 from .._errors import ChannelBroken, ClosedError, ConnectionLost
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError, Reason
 from ._errors import RemoteError, lost
-from ._wire import Encoded, Wire
 
 _HANDLER_ENDED = Reason(
     "rpc_handler_ended", "the handler has ended", "Receive from the stream to learn how."
@@ -26,8 +24,8 @@ _HANDLER_ENDED = Reason(
 class Stream:
     """A call in progress. See `Client.stream`."""
 
-    def __init__(self, wire: Wire, deadline: float) -> None:
-        self._channel, self._deadline = wire.channel, deadline
+    def __init__(self, channel: LayerChannel, deadline: float) -> None:
+        self._channel, self._deadline = channel.public, deadline
         self._end: tuple[int, bytes] | None = None
 
     async def receive(self) -> Any:
@@ -76,32 +74,36 @@ class Stream:
 
 @asynccontextmanager
 async def open_stream(
-    connection: Connection, kind: int, body: Encoded | None, ticket: int = 0
+    connection: Connection, kind: int, body: Encoded | None, result_id: int = 0
 ) -> AsyncIterator[Stream]:
     """Make one request on a channel of its own. Leaving cancels it."""
     await trio.lowlevel.checkpoint_if_cancelled()
     deadline = math.inf if kind == rpc.NOTIFY else trio.current_effective_deadline()
-    wire = None
+    channel = None
     try:
         try:
-            wire = Wire.open(connection, rpc.SINGLE)
-            await wire.channel.send(rpc.REQUEST.pack(kind, ticket, deadline - trio.current_time()))
+            channel = LayerChannel.open(connection, rpc.SINGLE)
+            await channel.public.send(
+                rpc.REQUEST.pack(kind, result_id, deadline - trio.current_time())
+            )
             if body is not None:
-                await wire.send_encoded(body)
+                await channel.send_encoded(body)
         except ChannelBroken as error:
             raise lost(error, may_have_run=kind == rpc.FETCH) from None
         del body
-        yield Stream(wire, deadline)
+        yield Stream(channel, deadline)
     finally:
-        if wire:
-            wire.close(ABANDONED)  # so that an upload cut short never looks whole
+        if channel:
+            channel.close(ABANDONED)  # so that an upload cut short never looks whole
 
 
-async def exchange(connection: Connection, kind: int, body: Encoded | None, ticket: int = 0) -> Any:
+async def exchange(
+    connection: Connection, kind: int, body: Encoded | None, result_id: int = 0
+) -> Any:
     """A call, notification or result that is too large to share a channel."""
     sent = kind == rpc.FETCH
     try:
-        async with open_stream(connection, kind, body, ticket) as stream:
+        async with open_stream(connection, kind, body, result_id) as stream:
             sent = True
             return await stream.receive()
     except trio.EndOfChannel:

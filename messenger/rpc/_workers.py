@@ -18,11 +18,13 @@ import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled
 
 J = TypeVar("J")
-_MOST_IDLE = 128
+_MAX_IDLE = 128
 _JOBS_PER_TURN = 64
 
 
 class Workers(Generic[J]):
+    """The tasks of one `Runner`."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
@@ -38,20 +40,20 @@ class Workers(Generic[J]):
         self.queue: OrderedDict[J, None] = OrderedDict()
         self._idle: dict[Task, None] = {}
         self._coming = 0  # workers that are about to look at the queue
-        self._most_idle = _MOST_IDLE
+        self._most_idle = _MAX_IDLE
 
     def submit(self, job: J) -> None:
         self.queue[job] = None
         if not self._coming:
-            self._summon()
+            self._wake_worker()
 
     def retire(self) -> None:
         """From now on, a worker ends when it finds nothing to do."""
         self._most_idle = 0
         while self._idle:
-            self._summon()
+            self._wake_worker()
 
-    def _summon(self) -> None:
+    def _wake_worker(self) -> None:
         if self._idle:
             self._coming += 1
             trio.lowlevel.reschedule(self._idle.popitem()[0])
@@ -81,10 +83,10 @@ class Workers(Generic[J]):
                     await checkpoint_if_cancelled()
                     job = queue.popitem(last=False)[0]
                     if not streak and len(queue) > self._coming:
-                        self._summon()  # two, so that workers multiply while jobs block
-                        self._summon()
+                        self._wake_worker()  # two, so that workers multiply while jobs block
+                        self._wake_worker()
                     elif queue and not self._coming:
-                        self._summon()
+                        self._wake_worker()
                     streak += 1
                     await self._run(job, scope)
                     job = None

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import Any, Literal, TypeVar, final
+from typing import Literal, TypeVar, final
 
 import trio
 import trio.testing
 
 from .._errors import ConfigError
+from .._runtime.trio_internals import seeded_scheduling
+from ..transports.traits import RDMA
 from ._card import Card
-from ._host import Host, Machine
-from ._links import QueuePair
+from ._host import Host
+from ._platform import SimulatedPlatform
+from ._transports import Network
 
 T = TypeVar("T")
 Kind = Literal[
@@ -60,36 +63,27 @@ class Fabric:
             raise ConfigError(f"networks is a list of 'tcp' and 'rdma', not {networks!r}")
         if not (latency > 0 and bandwidth > 0):
             raise ConfigError("latency (seconds) and bandwidth (bytes a second) are above 0")
-        self._seed, self._random = seed, Random(seed)
-        self._networks, self._latency, self._bandwidth = tuple(networks), latency, bandwidth
+        self._seed, self._networks, self._bandwidth = seed, tuple(networks), bandwidth
+        self._network = Network(Random(seed), latency)
         self._hosts: dict[str, Host] = {}
-        self._cards: dict[str, tuple[Machine, Card]] = {}
-        self._queue_pairs: dict[int, QueuePair] = {}
 
     def host(self, name: str, *, rdma: bool = True) -> Host:
         """The host of that name, made if it is new. Others may dial it by that name."""
         if name not in self._hosts:
-            host = self._hosts[name] = Host(self, name, len(self._hosts) + 1, rdma)
-            self._cards.update((card.address, (host._machine, card)) for card in host.cards)
+            cards = [rdma and kind == RDMA.name for kind in self._networks]
+            self._hosts[name] = Host(SimulatedPlatform(self._network, name, cards, self._bandwidth))
         return self._hosts[name]
 
     def run(self, main: Callable[..., Awaitable[T]], *args: object) -> T:
         """`trio.run` under a `MockClock` that jumps, with task order drawn from the seed."""
-        # trio has no public way to seed its scheduler. This is the one that pytest-trio uses.
-        scheduler: Any = trio._core._run
-        saved = scheduler._ALLOW_DETERMINISTIC_SCHEDULING, scheduler._r.getstate()
-        scheduler._ALLOW_DETERMINISTIC_SCHEDULING = True
-        scheduler._r.seed(self._seed)
-        try:
+        with seeded_scheduling(self._seed):
             return trio.run(main, *args, clock=trio.testing.MockClock(autojump_threshold=0))
-        finally:
-            scheduler._ALLOW_DETERMINISTIC_SCHEDULING = saved[0]
-            scheduler._r.setstate(saved[1])
 
     def heal(self) -> None:
         """Heal every card."""
-        for _, card in self._cards.values():
-            card.heal()
+        for host in self._hosts.values():
+            for card in host.cards:
+                card.heal()
 
     async def play(self, faults: Iterable[Fault]) -> None:
         """Inflict each at its time, counted from now. Returns when all have healed."""

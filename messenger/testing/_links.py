@@ -1,4 +1,4 @@
-"""Simulated sockets and queue pairs.
+"""Simulated cards, and the sockets and queue pairs on them.
 
 What is sent waits in transit until its time has come and the way is open. A socket outlasts any
 loss, as TCP does. A queue pair gives up, and is as strict about keys and bounds as a card is.
@@ -8,18 +8,15 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING
 
 import trio
 
-from ..fabric.endpoint import Endpoint
+from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, StreamLink
-
-if TYPE_CHECKING:
-    from ._card import Card
 
 _CAPACITY = 1 << 20
 _RETRY_TIME = 1.0
@@ -28,16 +25,46 @@ _RETRY_EXCEEDED = Reason("retry_exceeded", "the peer's card did not acknowledge"
 _BAD_KEY = Reason("rdma_error", "a write used memory that is not registered")
 
 
-def is_lossy(source: Card, target: Card) -> bool:
-    if source._network != target._network:
+class Nic:
+    """The state of one card, which its `Card` sets and its links obey."""
+
+    def __init__(
+        self, network: int, address: str, rdma: bool, rate: float, changed: Callable[[Nic], None]
+    ) -> None:
+        self.network, self.address, self.full_rate = network, address, rate
+        self.name = f"eth{network}"
+        self.device = f"sim{network}" if rdma else None
+        self.links: dict[SimulatedLink, None] = {}
+        self.busy_until = 0.0
+        self.corrupt_next = False
+        self._changed = changed
+        self.clear_faults()
+
+    def clear_faults(self) -> None:
+        self.up = True
+        self.stalled = self.deaf = self.mute = self.rdma_blocked = False
+        self.rate = self.full_rate
+        self.mtu = 4096
+
+    def settle(self) -> None:
+        """Deliver what is due, before a change that must not reach into the past."""
+        for link in list(self.links):
+            link.settle()
+
+    def announce_link(self) -> None:
+        self._changed(self)
+
+
+def is_lossy(source: Nic, target: Nic) -> bool:
+    if source.network != target.network:
         return True
-    return source is not target and (
-        not source._up or not target._up or source._mute or target._deaf
-    )
+    return source is not target and (not source.up or not target.up or source.mute or target.deaf)
 
 
-class Region:
-    def __init__(self, view: memoryview, table: dict[int, Region], key: int, lent: bool) -> None:
+class SimulatedRegion:
+    def __init__(
+        self, view: memoryview, table: dict[int, SimulatedRegion], key: int, lent: bool
+    ) -> None:
         self.view: memoryview | None = view
         self.address, self.key, self.lent, self._table = key << 24, key, lent, table
         table[key] = self
@@ -52,36 +79,38 @@ class _Packet:
     sent: float
     due: float
     size: int
-    content: bytes | tuple[Region, int, int, int] | None
+    content: bytes | tuple[SimulatedRegion, int, int, int] | None
     """Data, a write (source, offset, address, key), or the end of the stream."""
 
 
-class End(Link):
-    peer: End
+class SimulatedLink(Link):
+    """One end of a socket or queue pair. The two ends share their state freely."""
+
+    peer: SimulatedLink
     mtu = 0
     """Only a queue pair has one."""
 
-    def __init__(self, card: Card, latency: float, random: Random) -> None:
-        self.card, self._latency, self._random = card, latency, random
+    def __init__(self, nic: Nic, latency: float, random: Random) -> None:
+        self.nic, self._latency, self._random = nic, latency, random
         self._transit: deque[_Packet] = deque()  # towards this end
         self._arrived = bytearray()
         self._held = 0
         self._ended = False
         self._failure: Reason | None = None
         self._waiters: list[trio.CancelScope] = []
-        self._regions: dict[int, Region] = {}
+        self._regions: dict[int, SimulatedRegion] = {}
         self._keys = 0
-        card._ends[self] = None
+        nic.links[self] = None
 
     def _loses(self, size: int) -> bool:
         """Whether that many bytes would be lost on their way to this end."""
-        cards = self.peer.card, self.card
-        return is_lossy(*cards) or (
-            self.mtu > 0 and any(c._rdma_blocked or min(size, self.mtu) > c._mtu for c in cards)
+        nics = self.peer.nic, self.nic
+        return is_lossy(*nics) or (
+            self.mtu > 0 and any(c.rdma_blocked or min(size, self.mtu) > c.mtu for c in nics)
         )
 
     def _next_arrival(self) -> float:
-        if not self._transit or self.card._stalled or self.peer.card._stalled:
+        if not self._transit or self.nic.stalled or self.peer.nic.stalled:
             return math.inf
         packet = self._transit[0]
         return math.inf if self._loses(packet.size) else packet.due
@@ -120,9 +149,9 @@ class End(Link):
                 self.peer.fail(_BAD_KEY)
             else:
                 target.view[start : start + size] = source.view[offset : offset + size]
-        self.stir()
+        self.wake()
 
-    def stir(self) -> None:
+    def wake(self) -> None:
         for scope in self._waiters + self.peer._waiters:
             scope.cancel()
 
@@ -134,7 +163,7 @@ class End(Link):
                 self.peer._transit.clear()
             for region in list(self._regions.values()):
                 region.close()
-            self.stir()
+            self.wake()
 
     def reset(self) -> None:
         self.fail(_RESET)
@@ -150,24 +179,26 @@ class End(Link):
         if self._failure:
             raise LinkError(self._failure)
 
-    def _post(self, size: int, content: bytes | tuple[Region, int, int, int] | None) -> None:
-        now, card, peer = trio.current_time(), self.card, self.peer
+    def _post(
+        self, size: int, content: bytes | tuple[SimulatedRegion, int, int, int] | None
+    ) -> None:
+        now, nic, peer = trio.current_time(), self.nic, self.peer
         if peer._failure and not self.mtu:  # the other kernel answers with a reset
             self._transit.append(_Packet(now, now + 2 * self._latency, 0, None))
         else:
-            card._busy_until = max(now, card._busy_until) + size / card._full_rate
+            nic.busy_until = max(now, nic.busy_until) + size / nic.full_rate
             start = max(now, peer._transit[-1].due - self._latency if peer._transit else now)
-            done = max(card._busy_until, start + size / min(card._rate, peer.card._rate))
+            done = max(nic.busy_until, start + size / min(nic.rate, peer.nic.rate))
             peer._transit.append(_Packet(now, done + self._latency, size, content))
             peer._held += size
-        self.stir()
+        self.wake()
 
     def send(self, head: bytes, body: bytes | memoryview) -> int:
         self._check()
         room = max(0, _CAPACITY - self.peer._held)
         data = (head + body[:room])[:room]
-        if data and self.card._corrupt_next and not self.mtu:
-            self.card._corrupt_next, at = False, self._random.randrange(len(data))
+        if data and self.nic.corrupt_next and not self.mtu:
+            self.nic.corrupt_next, at = False, self._random.randrange(len(data))
             data = data[:at] + bytes([data[at] ^ 1 << self._random.randrange(8)]) + data[at + 1 :]
         for start in range(0, len(data), 1 << 16):
             piece = data[start : start + (1 << 16)]
@@ -186,7 +217,7 @@ class End(Link):
         buffer[:count] = self._arrived[:count]
         del self._arrived[:count]
         self._held -= count
-        self.stir()
+        self.wake()
         return count
 
     async def _wait(self, until: float) -> None:
@@ -214,15 +245,15 @@ class End(Link):
         return self._loses(0) or self.peer._loses(0)
 
     def close(self) -> None:
-        if self in self.card._ends:
-            del self.card._ends[self]
+        if self in self.nic.links:
+            del self.nic.links[self]
             if not self._failure and not self.mtu:
                 self._post(0, None)
             self.settle()
             self.fail(Reason("link_closed", "this end closed the link"))
 
 
-class Socket(End, StreamLink):
+class Socket(SimulatedLink, StreamLink):
     def tie(self, endpoint: Endpoint) -> None:
         """A simulated socket never leaves its card."""
 
@@ -230,14 +261,14 @@ class Socket(End, StreamLink):
         """The simulated network has one class."""
 
 
-class QueuePair(End):
-    def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
+class QueuePair(SimulatedLink):
+    def register(self, buffer: memoryview, *, lend: bool) -> SimulatedRegion | None:
         self._keys += 1
-        return None if self._failure else Region(buffer, self._regions, self._keys, lend)
+        return None if self._failure else SimulatedRegion(buffer, self._regions, self._keys, lend)
 
     def write(self, source: object, offset: int, size: int, address: int, key: int) -> bool:
         self._check()
-        assert isinstance(source, Region) and source.view is not None
+        assert isinstance(source, SimulatedRegion) and source.view is not None
         if self.peer._held >= _CAPACITY:
             return False
         self._post(size, (source, offset, address, key))

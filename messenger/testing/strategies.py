@@ -43,7 +43,7 @@ def frames() -> st.SearchStrategy[bytes]:
         wire.RAW + wire.BATCH: batch,
         wire.PACKED + wire.BATCH: batch,
         wire.OPEN: st.tuples(st.text(max_size=8), number),
-        wire.OFFER: st.tuples(number, st.integers(0, 1), st.lists(number, max_size=3)),
+        wire.ANNOUNCE: st.tuples(number, st.integers(0, 1), st.lists(number, max_size=3)),
         wire.GRANT: st.tuples(number, number, loans),
         wire.DONE: st.tuples(number),
         wire.CREDIT: st.tuples(number),

@@ -1,1 +1,1 @@
-"""RDMA and TCP, behind the one small interface in `link`."""
+"""RDMA and TCP, behind the one small interface in `link`. Each has its `traits`."""

@@ -11,7 +11,8 @@ from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
 from .._errors import Explained
-from ..fabric.endpoint import Endpoint
+from ..protocols.endpoint import Endpoint
+from ..protocols.transport import Traits
 
 
 class LinkError(Explained):
@@ -32,7 +33,10 @@ class Region(Protocol):
 
 
 class Link(ABC):
-    """One task may wait to read and one to write, while any task calls the rest."""
+    """A byte stream on one path. A handshake holds it first, and then a `RailDriver`.
+
+    One task may wait to read and one to write, while any task calls the rest.
+    """
 
     __slots__ = ()
 
@@ -94,7 +98,9 @@ class StreamLink(Link):
     def mark(self, traffic_class: int) -> None: ...
 
 
-class Listener(ABC):
+class LinkListener(ABC):
+    """Accepts the links that are dialled to one address."""
+
     address: tuple[str, int]
 
     @abstractmethod
@@ -106,7 +112,7 @@ class Listener(ABC):
 
 
 class PendingLink(Protocol):
-    """One end of an RDMA link, whose ends have yet to swap tokens over another rail.
+    """One end of a negotiated link, whose ends have yet to swap tokens over another rail.
 
     dialler                          listener
     p = open(); p.token         -->  q = open(); await q.meet(token)
@@ -127,3 +133,29 @@ class PendingLink(Protocol):
 
     def close(self) -> None:
         """Free everything, unless `established` has returned. Safe twice."""
+
+
+class DialledTransport(Protocol):
+    """The transport that reaches the addresses which users give."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    async def listen(self, host: str, port: int) -> LinkListener:
+        """Raises OSError."""
+
+    async def dial(self, host: str, port: int, via: Endpoint | None = None) -> StreamLink: ...
+
+
+class NegotiatedTransport(Protocol):
+    """One messenger's use of a transport whose ends find each other over another rail."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    async def open(
+        self, local: Endpoint, remote: Endpoint, *, mtu: int, dialler: bool
+    ) -> PendingLink: ...
+
+    def close(self) -> None:
+        """Close every link."""

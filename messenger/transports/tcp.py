@@ -10,9 +10,10 @@ import struct
 import trio
 
 from .._bytes import socket_receive, socket_send
-from ..fabric.endpoint import Endpoint
+from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
-from .link import LinkError, Listener, StreamLink
+from .link import LinkError, LinkListener, StreamLink
+from .traits import TCP
 
 _TCP_INFO = struct.Struct("=2x BB 144x I")  # tcpi_retransmits, tcpi_probes, tcpi_min_rtt
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
@@ -134,7 +135,7 @@ class TcpLink(StreamLink):
             _close(self._socket, self._pid)
 
 
-async def dial(host: str, port: int, via: Endpoint | None = None) -> StreamLink:
+async def _dial(host: str, port: int, via: Endpoint | None = None) -> StreamLink:
     """Connect to the first of the host's addresses that answers."""
     try:
         found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -185,7 +186,7 @@ async def _connect(family: int, address: tuple[str, int], via: Endpoint | None) 
         raise
 
 
-class TcpListener(Listener):
+class TcpListener(LinkListener):
     def __init__(self, family: int, address: tuple[str, int]) -> None:
         dual = address[0] == "::" and socket.has_dualstack_ipv6()
         self._socket = socket.create_server(
@@ -213,7 +214,15 @@ class TcpListener(Listener):
             _close(self._socket, self._pid)
 
 
-async def listen(host: str, port: int) -> Listener:
+async def _listen(host: str, port: int) -> LinkListener:
     found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return TcpListener(family, address)  # type: ignore[arg-type]
+
+
+class Tcp:
+    """The `DialledTransport` of a real host."""
+
+    traits = TCP
+    listen = staticmethod(_listen)
+    dial = staticmethod(_dial)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import trio
 
-from messenger._messenger import open_on
+from messenger._api.messenger import open_on
 from messenger.cli import bench, doctor, options, ping, rails
 from messenger.cli.serve import answer
 from messenger.testing import Fabric
@@ -20,7 +20,7 @@ def fabric(monkeypatch):
     fabric.answering = True
 
     def open_here(name, settings):
-        return open_on(a._machine, name, replace(settings, insecure=True, spin=0.0))
+        return open_on(a._platform, name, replace(settings, insecure=True, spin=0.0))
 
     def run(command, *args):
         async def main():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import trio
 
 from messenger import dispatch
-from messenger._tasks import open_background
+from messenger._runtime.tasks import open_background
 
 MIB = 1 << 20
 

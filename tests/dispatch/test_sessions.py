@@ -266,8 +266,8 @@ def test_random_steps_among_many_peers(forgetful):
                 elif forgetful:
                     one.mark_down(other.name)
                 else:
-                    for paths in list(one.messenger._node.connections.values()):
-                        paths.connection._abort("a test")
+                    for connection in one.messenger._connections:
+                        connection._driver.abort("a test")
                 await trio.sleep(chance.choice([0, 0, 1e-4, 0.02]))
             fabric.heal()
             await trio.sleep(20)

@@ -4,10 +4,11 @@ import itertools
 from dataclasses import replace
 
 from messenger.fabric.inventory import GidRow, Interface, Inventory, Port, Route
-from messenger.fabric.ip import parse_ip, parse_subnet
-from messenger.fabric.offer import Offer, make_offer
+from messenger.fabric.offer import make_offer
 from messenger.fabric.pairing import first_choices, rank
 from messenger.fabric.selectors import parse_rails
+from messenger.protocols.ip import parse_ip, parse_subnet
+from messenger.protocols.offer import Offer
 
 _serial = itertools.count(1)
 

@@ -5,14 +5,13 @@ import pytest
 from messenger._errors import ConfigError
 from messenger.fabric.inventory import GidRow, Port
 from messenger.fabric.offer import (
-    MOST_ENDPOINTS,
-    Offer,
     addressed_ports,
     check_selectors,
     loopback_reason,
 )
 from messenger.fabric.selectors import parse_rails
 from messenger.protocols.errors import ProtocolError, Reason
+from messenger.protocols.offer import MAX_ENDPOINTS, Offer
 
 from .hosts import cards, host, infiniband, ipoib, nic, offer, roce
 
@@ -132,7 +131,7 @@ def test_a_soft_device_on_loopback_offers_nothing_that_a_peer_would_refuse():
 def test_a_huge_table_is_cut_fairly():
     crowded = nic("eth0", *(f"10.0.{n}.1/24" for n in range(200)))
     made = offer(host(roce("rdma0", crowded), roce("rdma1", nic("eth1", "10.1.0.1/24"))))
-    assert len(made.endpoints) == MOST_ENDPOINTS
+    assert len(made.endpoints) == MAX_ENDPOINTS
     assert "eth1" in netdevs(made, "rdma")
 
 

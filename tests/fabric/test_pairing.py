@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from messenger.fabric.inventory import Route
-from messenger.fabric.pairing import MOST_PATHS, first_choices, rank
+from messenger.fabric.pairing import MAX_PATHS, first_choices, rank
 from messenger.protocols.errors import Reason
 
 from .hosts import cards, host, infiniband, iwarp, nic, offer, rails, roce, routed
@@ -165,6 +165,6 @@ def test_mtu_is_agreed_and_one_way_marking_is_noticed():
 def test_many_ports_give_a_bounded_list_that_keeps_each_rail_s_second_family():
     a, b = (cards(*(f"10.0.{h}.{n}/16 fd00::{h}:{n}/64" for n in range(1, 17))) for h in (1, 2))
     paths = [path for path in rank(offer(a), offer(b)).paths if path.transport == "rdma"]
-    assert len(paths) <= MOST_PATHS
+    assert len(paths) <= MAX_PATHS
     assert len(first_choices(paths)) == 16
     assert len(first_choices(path for path in paths if path.local.family == 6)) == 16

@@ -15,11 +15,11 @@ from messenger.fabric.address import parse_address
 from messenger.fabric.diagnosis import explain
 from messenger.fabric.doctor import examine
 from messenger.fabric.inventory import Route
-from messenger.fabric.offer import Offer
 from messenger.fabric.pairing import first_choices, rank
 from messenger.fabric.plan import make_plan
 from messenger.fabric.selectors import parse_rails
 from messenger.protocols.errors import ProtocolError, Reason
+from messenger.protocols.offer import Offer
 
 from .hosts import host, infiniband, iwarp, nic, offer, roce, routed
 

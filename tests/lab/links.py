@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from messenger.fabric.endpoint import Endpoint
+from messenger.protocols.endpoint import Endpoint
 from messenger.transports.link import LinkError
 from messenger.transports.rdma import Rdma
 from tests import conformance

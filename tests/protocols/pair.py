@@ -1,46 +1,54 @@
-"""Sessions and handshakes joined back to back, with no trio."""
+"""Cores and handshakes joined back to back, with no trio."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from messenger._seals import QuickChecksumSeal, QuickCipherSeal, QuickSeal
-from messenger.protocols.channels import Channels, Limits
+from messenger.protocols.connection import ConnectionCore, Limits, LoanWanted, Timeouts
 from messenger.protocols.handshake import Handshake, Hello, key_of
-from messenger.protocols.health import Timeouts
-from messenger.protocols.rail import Rail, Tier
 from messenger.protocols.records import Cipher
-from messenger.protocols.session import Session
+from messenger.transports.traits import RDMA, TCP
 
-HELLO = Hello("a", 1, 0, True, False, False, 1 << 20, 1 << 24, 128, 1 << 20)
-SEALS = {
-    "plain": QuickSeal,
-    "checksum": QuickChecksumSeal,
-    "cipher": lambda: QuickCipherSeal(Cipher(bytes(32)), Cipher(bytes(32))),
-}
-
-
-def allocate(size):
-    buffer = bytearray(size)
-    return buffer, memoryview(buffer)
+WINDOW = 1 << 20
+HELLO = Hello("a", 1, 0, True, False, False, WINDOW, 1 << 24, 128, 1 << 20)
+SEALS = {"plain": replace(TCP, needs_checksum=False), "checksum": TCP, "cipher": TCP}
+TRANSPORTS = SEALS | {"writable": RDMA}
 
 
 class End:
-    def __init__(self, dialler, seal="plain"):
-        self.channels = Channels(Limits(1 << 20, 1 << 24, 8, 8), allocate, dialler=dialler)
-        self.session = Session(self.channels, Timeouts(1, 2, 20, 60))
-        self.rail = Rail(1, Tier.TCP, SEALS[seal](), memoryview(bytearray(1 << 18)), rtt=0.001)
-        self.session.add_rail(self.rail, 0)
+    """A core with one rail, and the least that a driver must do. It never writes remotely."""
+
+    def __init__(self, dialler, kind="plain"):
+        limits, scratch = Limits(WINDOW, 1 << 24, 8, 8), memoryview(bytearray(1 << 18))
+        self.core = ConnectionCore(limits, Timeouts(1, 2, 20, 60), scratch, dialler=dialler)
+        ciphers = (Cipher(bytes(32)), Cipher(bytes(32))) if kind == "cipher" else None
+        self.core.add_rail(1, TRANSPORTS[kind], 1, 0, ciphers=ciphers, rtt=0.001)
+        self.events, self.lent, self.writes = [], [], []
+
+    def handle_events(self):
+        for event in iter(self.core.next_event, None):
+            self.events.append(event)
+            if isinstance(event, LoanWanted) and self.core.lend(event.block, [(1, 4096, 7)]):
+                self.lent.append(event.block)
+
+    def seen(self, kind):
+        self.handle_events()
+        return [event for event in self.events if isinstance(event, kind)]
 
     def output(self):
-        records = iter(lambda: self.session.transmit(0), None)
+        self.handle_events()
+        records = list(iter(lambda: self.core.next_record(0), None))
+        self.writes += [write for *_, write in records if write]
         return b"".join(head + body for _, head, body, _ in records)
 
     def feed(self, data, step=1 << 30):
         data = memoryview(data)
-        while data and not self.rail.dropped:
-            room = self.rail.reader.room
+        while data and (room := self.core.receive_buffer(1)) is not None:
             count = min(len(room), len(data), step)
             room[:count], data = data[:count], data[count:]
-            self.session.receive(self.rail, count, 0)
+            self.core.receive_data(1, count, 0)
+            self.handle_events()
+
+    def received(self, channel):
+        return list(iter(lambda: self.core.try_receive(channel, None), None))
 
 
 def settle(a, b, step=1 << 30):
@@ -82,8 +90,8 @@ def shake(dialler, listener, meddle=lambda step, data: data):
         return None
     if (answer := cross(listener.answer(greeting), dialler)) is None:
         return None
-    dialler.hear_answer(answer)
-    if (request := cross(dialler.seal({"hello": asdict(HELLO), "rail": 1}), listener)) is None:
+    dialler.read_answer(answer)
+    if (request := cross(dialler.seal({"hello": HELLO.to_wire(), "rail": 1}), listener)) is None:
         return None
     Hello.from_wire(listener.unseal(request).get("hello"))
     if (verdict := cross(listener.seal({"ticket": b"t"}), dialler)) is None:

@@ -4,19 +4,33 @@ from contextlib import suppress
 
 import msgpack
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import messenger
 from messenger._bytes import check_msgpack
-from messenger._codec import Codec
+from messenger._driver.codec import Codec
 from messenger.protocols import frames, records
+from messenger.protocols.connection import (
+    ChannelFinished,
+    ChannelOpened,
+    Ended,
+    LoanEnded,
+    MessageReleased,
+    RailDropped,
+    ReceiveState,
+    SendState,
+    SourceReleased,
+)
+from messenger.protocols.connection.channels import ChannelTable
+from messenger.protocols.connection.inbound import Inbound, Incoming
+from messenger.protocols.connection.outbound import Outbound
+from messenger.protocols.connection.reassembly import Reassembly
 from messenger.protocols.errors import ProtocolError, Reason
-from messenger.protocols.outbound import Outgoing
 from messenger.testing import strategies
 
 from ..support import noise
-from .pair import HELLO, SEALS, End, settle
+from .pair import HELLO, SEALS, TRANSPORTS, WINDOW, End, settle
 
 NUMBERS = st.integers(0, 5) | st.integers(0, 2**64 - 1)
 VALUES = st.recursive(
@@ -30,8 +44,9 @@ VALUES = st.recursive(
     ),
     max_leaves=8,
 )
-STATES = ["new", "open", "offered", "granted", "landing", "ended", "closed"]
-BIG = noise(200_000)
+STATES = ["new", "open", "announced", "granted", "landing", "ended", "closed"]
+BIG = noise(300_000)  # enough to be lent
+TAG = 9
 
 
 @st.composite
@@ -43,69 +58,138 @@ def mutations(draw, original):
     return bytes(data)
 
 
-def ends_in(state, seal="plain"):
+def ends_in(state, kind="writable"):
     """Two ends with traffic under way in both directions, stopped at some point of it."""
-    a, b = End(True, seal), End(False, seal)
+    a, b = End(True, kind), End(False, kind)
     stage = STATES.index(state)
+    for end in a, b:
+        end.tags = [TAG] if stage >= 2 else []
     if stage >= 1:
-        a.channels.open("one", 0)
+        a.core.open_channel("one", 0)
         settle(a, b)
     if stage >= 2:
         for end in a, b:
-            end.channels.flows[1].outbound.push(b"small", frames.RAW)
-            end.channels.flows[1].outbound.offer(
-                Outgoing([memoryview(BIG)], None, None), frames.RAW
-            )
+            assert end.core.try_send(1, b"small", frames.RAW, 0)
+            assert end.core.try_send(1, [memoryview(BIG)], frames.RAW, TAG)
     for _ in range(min(stage - 2, 2)):
         b.feed(a.output())
         a.feed(b.output() if stage > 3 else b"")
     if stage == 5:
-        a.channels.flows[1].outbound.end()
+        a.core.end_channel(1)
         settle(a, b)
     if stage == 6:
-        b.channels.close(b.channels.flows[1])
+        b.core.close_channel(1)
     return a, b
 
 
+def held(end, channel):
+    """What a channel's unread messages take of its window."""
+    sizes = [
+        item.size if isinstance(item, Incoming) else len(item[0] if type(item) is tuple else item)
+        for item in end.core._held[channel].inbound.inbox
+    ]
+    return sum(frames.cost_of(size, WINDOW) for size in sizes)
+
+
 def survives(end, data):
-    """The end may refuse the data. Either way it must still write, tick and end in good order."""
+    """The listener may refuse the data. Either way it must write, tick and end in good order."""
     with suppress(ProtocolError):
         end.feed(data)
         end.output()
-        end.session.tick(0.01)
-    held = [
-        len(item)
-        for flow in end.channels.flows.values()
-        for item in flow.inbound.inbox
-        if type(item) is bytes
-    ]
-    assert sum(held) <= 8 << 20
-    end.session.end(Reason("protocol_error", ""), 0)
-    assert not end.channels.flows
+        end.core.tick(0.01, 1)
+    channels = [event.channel for event in end.seen(ChannelOpened)]
+    for channel in channels:
+        assert held(end, channel) <= WINDOW, "the window was overrun"
+
+    end.core.end(Reason("protocol_error", ""), 0)
+    assert sorted(each.channel for each in end.seen(ChannelFinished)) == channels, "not finished"
+    assert sorted(each.block for each in end.seen(LoanEnded)) == end.lent, "memory is still lent"
+    assert [each.tag for each in end.seen(MessageReleased)] == end.tags, "a buffer is still held"
+    assert {each.source for each in end.seen(SourceReleased)} == {w.source for w in end.writes}
+    assert end.seen(Ended) == end.events[-1:] and not end.output()
+    for channel in channels:
+        end.received(channel)
+        status = end.core.channel_status(channel)
+        waits = end.core.unread(channel) or status.receiving is ReceiveState.OPEN
+        assert not waits and status.sending is not SendState.OPEN, "a call would wait for ever"
 
 
 def record(end, kind, number, body, unit=0, confirmed=None, acknowledged=0):
-    confirmed = end.rail.confirmed if confirmed is None else confirmed
-    head, body = records.Seal().close(
+    confirmed = end.core._rails[1].confirmed if confirmed is None else confirmed
+    head, body = records.Seal().encode(
         (kind, unit, len(body), number, confirmed, acknowledged), body
     )
     return head + body
+
+
+def next_segment(end, body):
+    return record(end, records.SEGMENT, end.core._segments_in.delivered + 1, body)
+
+
+def raw_frame(kind, payload):
+    return frames.FRAME.pack(kind, 1, len(payload)) + payload
+
+
+SOUND = {
+    "empty": raw_frame(frames.RAW, b""),
+    "raw": raw_frame(frames.RAW, bytes(60_000)),
+    "packed": raw_frame(frames.PACKED, bytes(60_000)),
+    "batch": raw_frame(frames.BATCH, frames.pack([b""] * 4000)),
+} | {
+    f"{size} announced": frames.frame(frames.ANNOUNCE, 1, 0, frames.RAW, [size])
+    for size in (100_000, WINDOW // 2, 2 * WINDOW)
+}
+FLOODS = st.lists(st.tuples(st.sampled_from(list(SOUND)), st.integers(1, 20)), max_size=3)
+
+
+def flood(**options):
+    @settings(max_examples=100, **options)
+    @given(st.sampled_from(STATES), FLOODS)
+    def run(state, some):
+        _, b = ends_in(state)
+        survives(b, next_segment(b, b"".join(SOUND[name] * count for name, count in some)))
+
+    run()
+
+
+@pytest.mark.hypothesis
+def test_floods_of_sound_messages():
+    flood()
+
+
+def keep_open(self, reason):
+    self._unfinished.clear()
+
+
+@pytest.mark.hypothesis
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage", "complaint"),
+    [
+        (Inbound, "_admit", lambda self, cost: self.state is ReceiveState.OPEN, "overrun"),
+        (ChannelTable, "abandon", lambda self, *_, **__: self.active.clear(), "not finished"),
+        (Reassembly, "clear", lambda self: None, "still lent"),
+        (Outbound, "abandon", Outbound.on_stop, "still held"),
+        (Inbound, "stop", keep_open, "for ever"),
+    ],
+)
+def test_the_checks_can_fail(monkeypatch, owner, name, sabotage, complaint):
+    monkeypatch.setattr(owner, name, sabotage)
+    with pytest.raises(AssertionError, match=complaint):
+        flood(phases=[Phase.generate], report_multiple_bugs=False)
 
 
 @settings(max_examples=400)
 @given(st.sampled_from(STATES), st.lists(strategies.frames(), max_size=5), st.binary(max_size=20))
 def test_any_frames(state, some, tail):
     _, b = ends_in(state)
-    number = b.session._segments_in.delivered + 1
-    survives(b, record(b, records.SEGMENT, number, b"".join(some) + tail))
+    survives(b, next_segment(b, b"".join(some) + tail))
 
 
 @settings(max_examples=300)
 @given(st.sampled_from(STATES), st.integers(0, 13), st.lists(VALUES, max_size=4))
 def test_frames_with_any_fields(state, kind, fields):
     _, b = ends_in(state)
-    number = b.session._segments_in.delivered + 1
-    survives(b, record(b, records.SEGMENT, number, frames.frame(kind, 1, *fields)))
+    survives(b, next_segment(b, frames.frame(kind, 1, *fields)))
 
 
 @settings(max_examples=400)
@@ -133,7 +217,7 @@ def test_any_records(state, some):
 
 
 @settings(max_examples=300)
-@given(st.sampled_from(STATES), st.sampled_from(list(SEALS)), st.data())
+@given(st.sampled_from(STATES), st.sampled_from(list(TRANSPORTS)), st.data())
 def test_mutated_and_arbitrary_bytes(state, seal, data):
     a, b = ends_in(state, seal)
     survives(b, data.draw(mutations(a.output()) | st.binary(max_size=200)))
@@ -141,22 +225,21 @@ def test_mutated_and_arbitrary_bytes(state, seal, data):
 
 @pytest.mark.parametrize("seal", ["checksum", "cipher"])
 def test_no_damaged_byte_is_delivered(seal):
-    a, _ = ends_in("offered", seal)
+    a, _ = ends_in("announced", seal)
     for at in range(len(a.output())):
-        a, b = ends_in("offered", seal)
+        a, b = ends_in("announced", seal)
         data = bytearray(a.output())
         data[at] ^= 0x10
         b.feed(data)
-        assert b.rail.dropped and not b.channels.flows[1].inbound.inbox
+        assert b.seen(RailDropped) and not b.core.unread(1)
 
 
 @pytest.mark.parametrize("seal", SEALS)
 @pytest.mark.parametrize("step", [7, 4099, 1 << 30])
 def test_the_stream_may_be_cut_anywhere(seal, step):
-    a, b = ends_in("offered", seal)
+    a, b = ends_in("announced", seal)
     settle(a, b, step)
-    small, large = b.channels.flows[1].inbound.inbox
-    assert (small, large.missing, large.parts) == (b"small", 0, [BIG])
+    assert b.received(1) == [b"small", BIG]
 
 
 def test_a_peer_cannot_send_past_the_window():
@@ -207,11 +290,11 @@ def test_the_msgpack_walker_counts_exactly(value):
 def test_a_chunk_and_the_start_of_its_copy_in_one_read():
     a, b = ends_in("open")
     data = BIG[:100_000]
-    a.channels.flows[1].outbound.offer(Outgoing([memoryview(data)], None, None), frames.RAW)
+    a.core.try_send(1, data, frames.RAW, 0)
     b.feed(a.output())
     chunk = record(b, records.CHUNK, 1, data)
     b.feed(chunk + chunk[:1000])
-    (incoming,) = b.channels.flows[1].inbound.inbox
-    assert (incoming.missing, incoming.parts) == (0, [data])
+    (message,) = b.received(1)
+    assert message == data
     b.feed(bytes(len(chunk) - 1000))  # the copy no longer lands in the message
-    assert incoming.parts == [data]
+    assert message == data

@@ -5,18 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from messenger._codec import Codec
-from messenger.fabric.endpoint import Endpoint
-from messenger.fabric.offer import Offer
+from messenger._driver.codec import Codec
 from messenger.protocols import frames
+from messenger.protocols.connection import Ended
+from messenger.protocols.control import Drain
+from messenger.protocols.endpoint import Endpoint
 from messenger.protocols.errors import Reason
-from messenger.protocols.outbound import Outgoing
+from messenger.protocols.offer import Offer
 
 from .pair import HELLO, SEALS, End, handshakes, shake
 
 GOLDEN = Path(__file__).with_name("golden.json")
 REASON = Reason("aborted", "why", "cure")
-ROCE = Endpoint("roce2", "192.0.2.1", 24, "eth0.100", 100, None, "mlx5_0", 1, 3, 4096, slot="s")
+ROCE = Endpoint("roce2", "192.0.2.1", 24, "eth0.100", 100, None, "mlx5_0", 1, 3, 4096, group="s")
 OFFER = Offer((ROCE, Endpoint("tcp", "2001:db8::1", 64)), REASON, "host", "a")
 
 
@@ -29,22 +30,23 @@ def conversation(seal):
             hearer.feed(data := speaker.output())
             turns.append(data if len(data) < 999 else data[:200] + data[-200:])
 
-    first, second = a.channels.open("first", 0), a.channels.open("second", 7)
-    first.outbound.push(b"raw", frames.RAW)
-    first.outbound.push(b"\x01", frames.PACKED)
+    first, second = a.core.open_channel("first", 0), a.core.open_channel("second", 7)
+    a.core.try_send(first, b"raw", frames.RAW, 0)
+    a.core.try_send(first, b"\x01", frames.PACKED, 0)
     for kind in frames.RAW, frames.RAW, frames.PACKED, frames.PACKED:
-        second.outbound.push(b"\x02", kind)
-    first.outbound.offer(Outgoing([memoryview(b"big!" * 20_000)], None, None), frames.RAW)
-    a.session.tell("drain", 1, True)
+        a.core.try_send(second, b"\x02", kind, 0)
+    a.core.try_send(first, b"big!" * 20_000, frames.RAW, 0)
+    a.core.send_control(Drain(1, True))
     talk()
-    b.channels.flows[1].inbound.consumed = 99
-    first.outbound.has_room((1 << 20) - 80_289 - 96 + 1)
+    b.core.try_receive(first, None)
+    a.core.has_room(first, (1 << 20) - 80_289 - 96 + 1)
     talk()
-    a.channels.close(first)
-    a.channels.close(second, REASON)
+    a.core.close_channel(first)
+    a.core.close_channel(second, REASON)
     talk()
-    ((_, head, body, _),) = a.session.end(REASON, 0)
-    return [*turns, head + body]
+    a.core.end(REASON, 0)
+    (ended,) = a.seen(Ended)
+    return [*turns, ended.last[0].data]
 
 
 def handshake():

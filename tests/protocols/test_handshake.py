@@ -1,4 +1,4 @@
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -74,7 +74,7 @@ def test_another_version_is_named():
 
 
 def test_later_releases_may_add_fields_and_features():
-    later = Hello.from_wire(asdict(HELLO) | {"features": 6, "colour": "blue", "window": 2048})
+    later = Hello.from_wire(HELLO.to_wire() | {"features": 6, "colour": "blue", "window": 2048})
     assert HELLO.agree(later) == replace(HELLO, window=2048)
 
 
@@ -90,10 +90,10 @@ def test_a_mangled_handshake_raises_only_protocol_errors(step, data):
     assert wire in (None, shake(*handshakes()))
 
 
-@given(st.sampled_from(list(asdict(HELLO))), VALUES)
+@given(st.sampled_from(list(HELLO.to_wire())), VALUES)
 def test_a_hello_with_any_field_is_sound_or_refused(key, value):
     try:
-        terms = HELLO.agree(Hello.from_wire(asdict(HELLO) | {key: value}))
+        terms = HELLO.agree(Hello.from_wire(HELLO.to_wire() | {key: value}))
     except ProtocolError:
         return
     assert terms.name.isprintable() and terms.window >= 1024 and terms.max_depth >= 1

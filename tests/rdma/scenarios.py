@@ -17,7 +17,7 @@ import trio
 import trio.testing
 
 from messenger.fabric.devices import read_ports
-from messenger.fabric.endpoint import Endpoint
+from messenger.protocols.endpoint import Endpoint
 from messenger.transports.link import LinkError
 from messenger.transports.rdma import Rdma
 from tests import conformance

@@ -218,9 +218,9 @@ def test_children_harm_nobody(fabric):
 
 
 async def two_loans_of_one_buffer(puppet):
-    rail, buffer, loans = puppet.connection._engine.session.carriers[0], bytearray(MIB), []
+    link, buffer, loans = puppet.connection._driver._carriers[0].link, bytearray(MIB), []
     for _ in range(2):
-        region = rail.register(memoryview(buffer), lend=True)
+        region = link.register(memoryview(buffer), lend=True)
         loans.append((region.key, region.address))
         region.close()
     return loans

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import trio
 
 from messenger import rpc
-from messenger._tasks import open_background
+from messenger._runtime.tasks import open_background
 
 MIB = 1 << 20
 

@@ -10,8 +10,8 @@ from typing import Any
 import trio
 
 from ..._native import ffi, lib
-from ..._verbs import Port
-from ...fabric.endpoint import Endpoint
+from ...fabric.verbs import PortAttributes
+from ...protocols.endpoint import MTUS, Endpoint
 from ..link import Link, LinkError
 from . import _reasons
 from ._device import Device
@@ -19,7 +19,6 @@ from ._link import RdmaLink
 from ._memory import Pool
 from ._route import FULL_MEMBER, PARTITION, find_port, gid_of, locate
 
-MTUS = (256, 512, 1024, 2048, 4096)
 _VERSION = 1
 _24_BITS = range(1 << 24)
 _16_BITS = range(1 << 16)
@@ -90,7 +89,9 @@ class Pending(ABC):
 
 
 class ByHand(Pending):
-    def __init__(self, link: RdmaLink, pool: Pool, device: Device, port: Port, mtu: int) -> None:
+    def __init__(
+        self, link: RdmaLink, pool: Pool, device: Device, port: PortAttributes, mtu: int
+    ) -> None:
         super().__init__(link, pool)
         self._device = device
         ceiling = min(mtu, port.mtu, link.local.mtu or mtu)

@@ -8,22 +8,30 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import trio
 
-from ... import _verbs
 from ..._native import ffi, lib
+from ...fabric import verbs
+from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
 from ..link import LinkError
 from . import _reasons
 from ._handle import Handle
-from ._route import find_port, locate
-
-if TYPE_CHECKING:
-    from ._link import RdmaLink
+from ._route import Source, find_port, locate
 
 _LIST_INTERVAL = 3.0
+
+
+class DeviceLink(Protocol):
+    """What a device needs of its links, to tell whether an event has broken them."""
+
+    local: Endpoint
+    remote: Endpoint
+    source: Source
+
+    def fail(self, reason: Reason) -> None: ...
 
 
 def _is_listed(device: Any) -> bool:
@@ -33,13 +41,15 @@ def _is_listed(device: Any) -> bool:
 
 
 class Device:
+    """One open card. `Rdma` opens it, and each link holds it."""
+
     def __init__(
         self, name: str, pointer: Any, nursery: trio.Nursery, on_change: Callable[[], None]
     ) -> None:
         self.name = name
         self.nursery = nursery
         self.handle = Handle(pointer, lib.msgr_device_put)
-        self.links: dict[int, RdmaLink] = {}
+        self.links: dict[int, DeviceLink] = {}
         self._fd: int = lib.msgr_device_fd(pointer)
         self._on_change = on_change
         self._users = 0
@@ -59,10 +69,10 @@ class Device:
         for link in list(self.links.values()):
             link.fail(reason)
 
-    async def read_ports(self) -> list[_verbs.Port]:
+    async def read_ports(self) -> list[verbs.PortAttributes]:
         try:
-            return await self.handle.run(lambda device: _verbs.read_device(self.name, device))
-        except _verbs.VerbsError as error:
+            return await self.handle.run(lambda device: verbs.read_device(self.name, device))
+        except verbs.VerbsError as error:
             if error.reason.code == "device_lost":
                 self._lose(f"has stopped working: {error.reason.detail}")
             raise LinkError(self.handle.closed or error.reason) from None
@@ -97,7 +107,7 @@ class Device:
                 if self.handle.closed:
                     break
             if error and -error not in (errno.EAGAIN, errno.EINTR):
-                self._lose(f"has stopped working: {_verbs.describe(error)}")
+                self._lose(f"has stopped working: {verbs.describe(error)}")
             elif changed:
                 await self._check_links()
             elif not self.handle.closed:
@@ -105,7 +115,7 @@ class Device:
 
     def _on_event(self, event: Any) -> bool:
         """Returns whether the port's tables may have changed."""
-        name = _verbs.text(event.name)
+        name = verbs.text(event.name)
         match event.kind:
             case lib.MSGR_EVENT_FATAL:
                 self._lose(f"was reset or removed ({name})")

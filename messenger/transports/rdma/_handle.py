@@ -17,7 +17,7 @@ from ...protocols.errors import Reason
 from ..link import LinkError
 
 T = TypeVar("T")
-_PATIENCE = 10.0
+_FREE_TIMEOUT = 10.0
 
 
 class Handle:
@@ -57,7 +57,7 @@ class Handle:
             self._leave()
 
     async def _leave_in_thread(self) -> None:
-        with trio.CancelScope(relative_deadline=_PATIENCE, shield=True):
+        with trio.CancelScope(relative_deadline=_FREE_TIMEOUT, shield=True):
             # With a limiter of its own it starts at once, and so cannot be cancelled unstarted.
             limiter = trio.CapacityLimiter(1)
             await trio.to_thread.run_sync(self._leave, abandon_on_cancel=True, limiter=limiter)

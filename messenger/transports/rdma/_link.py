@@ -1,4 +1,4 @@
-"""The link itself: a thin skin over _native/rdma_stream.c, and the waiting.
+"""The link itself: a thin wrapper of _native/rdma_stream.c, and the waiting.
 
 One descriptor serves reader and writer. The first to wait becomes the watcher: it alone arms the
 queue and takes the event. The other parks behind it, and is woken whenever the watcher leaves.
@@ -11,27 +11,25 @@ from __future__ import annotations
 import errno
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import trio
 
 from ..._native import ffi, lib
-from ...fabric.endpoint import Endpoint
+from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
 from ..link import Link, LinkError, Region
 from . import _reasons
+from ._device import Device
 from ._handle import Handle
 from ._memory import Budget, Pool
 from ._route import Source
-
-if TYPE_CHECKING:
-    from ._device import Device
 
 _send, _receive, _pointer = lib.msgr_link_send, lib.msgr_link_receive, ffi.from_buffer
 _ready_or_arm, _woken = lib.msgr_link_ready_or_arm, lib.msgr_link_woken
 
 # Buffers that a card would not let go of. It may still write to them, so they are never freed.
-_forfeited: list[object] = []
+_leaked: list[object] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +186,7 @@ class RdmaLink(Link):
             return
         self._regions.remove(region)
         if lib.msgr_region_free(self._pointer, region.pointer):
-            _forfeited.append(region.export)
+            _leaked.append(region.export)
         else:
             self._allowance.budget.charge(regions=-len(region.export))
             ffi.release(region.export)

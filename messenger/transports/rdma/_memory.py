@@ -13,7 +13,7 @@ import resource
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..._verbs import describe
+from ...fabric.verbs import describe
 from ...protocols.errors import Reason
 from ..link import LinkError
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import errno
 from typing import Any
 
-from ..._verbs import describe, no_permission, text
-from ...fabric.endpoint import Endpoint
+from ...fabric.verbs import describe, no_permission, text
+from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
 
 CLOSED = Reason("link_closed", "this end closed the link")

@@ -7,8 +7,8 @@ import socket
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
-from ..._verbs import Port
-from ...fabric.endpoint import Endpoint
+from ...fabric.verbs import PortAttributes
+from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
 from ..link import LinkError
 from . import _reasons
@@ -37,14 +37,14 @@ def gid_of(endpoint: Endpoint) -> IPv6Address:
     return IPv6Address(f"::ffff:{address}") if isinstance(address, IPv4Address) else address
 
 
-def find_port(ports: list[Port], local: Endpoint) -> Port:
+def find_port(ports: list[PortAttributes], local: Endpoint) -> PortAttributes:
     for port in ports:
         if port.number == local.port and port.iwarp == (local.kind == "iwarp"):
             return port
     raise LinkError(Reason("no_device", f"{local.device} has no {local.kind} port {local.port}"))
 
 
-def locate(port: Port, local: Endpoint, remote: Endpoint) -> Source:
+def locate(port: PortAttributes, local: Endpoint, remote: Endpoint) -> Source:
     if not port.active or not (port.ethernet or port.lid):
         raise LinkError(_reasons.port_down(local))
     try:
@@ -62,7 +62,7 @@ def locate(port: Port, local: Endpoint, remote: Endpoint) -> Source:
     return Source(ifindex, gid_index, port.lid, pkey_index, port.pkeys[pkey_index])
 
 
-def _gid_index(port: Port, local: Endpoint, ifindex: int) -> int:
+def _gid_index(port: PortAttributes, local: Endpoint, ifindex: int) -> int:
     wanted = gid_of(local), local.kind
     for row in port.gids:
         if (row.address, row.type) == wanted and ifindex in (0, row.ifindex):
@@ -73,7 +73,7 @@ def _gid_index(port: Port, local: Endpoint, ifindex: int) -> int:
     raise LinkError(_reasons.gid_gone(local))
 
 
-def _pkey_index(port: Port, local: Endpoint, remote: Endpoint) -> int:
+def _pkey_index(port: PortAttributes, local: Endpoint, remote: Endpoint) -> int:
     """A table may hold a partition twice, and then full membership is the better."""
     partitions = [pkey & PARTITION for pkey in port.pkeys if pkey & PARTITION]
     default = PARTITION if PARTITION in partitions or not partitions else partitions[0]

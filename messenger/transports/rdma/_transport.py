@@ -10,10 +10,11 @@ from typing import Any
 
 import trio
 
-from ... import _verbs
 from ..._native import ffi, lib
-from ...fabric.endpoint import Endpoint
+from ...fabric import verbs
+from ...protocols.endpoint import Endpoint
 from ..link import LinkError, PendingLink
+from ..traits import RDMA
 from . import _reasons
 from ._connect import ByCm, ByHand
 from ._device import Device
@@ -26,7 +27,12 @@ _NO_MEMORY = (-errno.ENOMEM, -errno.EPERM)
 
 
 class Rdma:
-    """`on_change` is called when an open device reports news of itself, its ports or its GIDs."""
+    """The `NegotiatedTransport` of a real host. It opens no device until a link needs one.
+
+    `on_change` is called when an open device reports news of itself, its ports or its GIDs.
+    """
+
+    traits = RDMA
 
     def __init__(
         self, nursery: trio.Nursery, *, max_registered: int, on_change: Callable[[], None]
@@ -80,8 +86,8 @@ class Rdma:
 
     async def _open_device(self, name: str) -> Device:
         try:
-            pointer = await trio.to_thread.run_sync(_verbs.open_device, name)
-        except _verbs.VerbsError as error:
+            pointer = await trio.to_thread.run_sync(verbs.open_device, name)
+        except verbs.VerbsError as error:
             raise LinkError(error.reason) from None
         device = Device(name, pointer, self._nursery, self._on_change)
         if self._closed:
@@ -93,7 +99,7 @@ class Rdma:
     async def _create_link(
         self,
         device: Device,
-        port: _verbs.Port,
+        port: verbs.PortAttributes,
         local: Endpoint,
         remote: Endpoint,
         source: Source,
@@ -126,4 +132,4 @@ class Rdma:
         finally:
             if not link[0]:
                 self._budget.charge(pools=-pool.size)
-        return link[0], error, _verbs.text(step[0])
+        return link[0], error, verbs.text(step[0])

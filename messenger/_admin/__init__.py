@@ -1,0 +1,1 @@
+"""The status socket: its server, its client and its directory."""

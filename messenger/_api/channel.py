@@ -1,0 +1,416 @@
+"""Channels.
+
+`send` and `receive` first try the core, and join a queue only if others wait or it says not yet.
+Each commits with no await between the test and the change, and any yield after that is shielded, so
+a cancellation never splits one.
+"""
+
+from __future__ import annotations
+
+from types import TracebackType
+from typing import Any, final
+
+import trio
+from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
+
+from .._driver.codec import flat_view
+from .._driver.connection import ConnectionDriver
+from .._driver.copying import copy, snapshot
+from .._errors import BufferMismatch, ChannelBroken, ClosedError, CloseTimeout, EncodeError
+from .._statistics import ChannelStatistics
+from ..protocols.connection import (
+    CHANNEL_CLOSED,
+    CLOSED,
+    ChannelStatus,
+    Head,
+    Message,
+    ReceiveState,
+    Release,
+)
+from ..protocols.errors import Reason
+from ..protocols.frames import RAW
+from .memory import Buffer
+from .stream import ChannelStream
+
+RESERVED = "messenger."
+"""How the names of our own layers' channels begin."""
+ABANDONED = Reason("channel_abandoned", "the channel was abandoned, not closed")
+_WRITE_GRACE = 1.0  # how long a cancelled `receive_into` lets writes that are under way finish
+
+
+@final
+class Channel(trio.abc.Channel[Any]):
+    """An ordered, flow-controlled, two-way stream of messages. See `Connection.open_channel`.
+
+    Any number of tasks may share it. They are served in the order in which they came.
+    """
+
+    def __init__(self, driver: ConnectionDriver, number: int, name: str, priority: int) -> None:
+        self._driver, self._core, self._codec = driver, driver.core, driver.codec
+        self._number, self._name, self._priority = number, name, priority
+        self._waiters = waiters = driver.add_channel(number)
+        self._senders, self._receivers = waiters.senders, waiters.receivers
+        self._slice = driver.runtime.time_slice
+        self._loss_reported = name.startswith(RESERVED)  # our own layers do their own reporting
+
+    def __del__(self) -> None:
+        self._core.forget_channel(self._number)
+
+    def __repr__(self) -> str:
+        return f"<messenger.Channel {self.name!r} with {self._driver.terms.name!r}>"
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def priority(self) -> int:
+        return self._priority
+
+    def statistics(self) -> ChannelStatistics:
+        status, unread = self._status(), self._core.unread(self._number)
+        return ChannelStatistics(status.sent, status.acknowledged, status.credit, unread)
+
+    def as_stream(self) -> trio.abc.HalfCloseableStream:
+        """The channel as a byte stream. Use one or the other from then on."""
+        terms = self._driver.terms
+        return ChannelStream(self, min(terms.window // 4, terms.max_message_size, 1 << 20))
+
+    def _status(self) -> ChannelStatus:
+        return self._core.channel_status(self._number)
+
+    # Sending
+
+    async def send(self, value: Any) -> None:
+        """Send a buffer, or anything that msgpack can carry. Waits while the window is full.
+
+        If it is cancelled, nothing is sent. Once it returns, the caller may change its buffers.
+        """
+        await checkpoint_if_cancelled()
+        if type(value) is bytes:
+            kind = RAW
+        else:
+            value, kind = self._codec.encode(value)
+        if type(value) is not bytes or not self._try_send(value, kind):
+            await self._send_in_turn(value, kind)
+        time_slice = self._slice
+        if time_slice.clock() > time_slice.ends:
+            await time_slice.yield_now()
+
+    async def send_from(self, buffer: Buffer, size: int | None = None) -> trio.Event:
+        """Send the first `size` bytes of a buffer from `Messenger.allocate`, with no copy.
+
+        Leave the buffer alone until the event that this returns is set. That happens when the
+        peer holds the message, or the channel has broken: `flush` tells which.
+        """
+        await checkpoint_if_cancelled()
+        if not isinstance(buffer, Buffer):
+            raise EncodeError("send_from needs a buffer from Messenger.allocate. Use send instead.")
+        if size is not None and not 0 <= size <= len(buffer):
+            raise EncodeError(f"cannot send {size} bytes from a buffer of {len(buffer)}")
+        regions, released = self._driver.regions, trio.Event()
+        size = len(buffer) if size is None else size
+        tag = regions.begin_send(buffer, buffer._regions, released)
+        try:
+            await self._send_in_turn([memoryview(buffer)[:size]], RAW, tag)
+        except BaseException:  # which it raises only before it commits
+            regions.end_send(tag)
+            raise
+        if size <= self._core.max_inline:
+            regions.end_send(tag)
+        await self._slice.yield_if_over()
+        return released
+
+    def _try_send(self, data: bytes, kind: int) -> bool:
+        """Commit a message, unless other tasks are ahead of it or the core says not now."""
+        if self._senders.tasks or not self._core.try_send(self._number, data, kind, 0):
+            return False
+        if not self._driver.flush_is_due:
+            self._driver.on_queued()
+        return True
+
+    async def _send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int = 0) -> None:
+        """Wait for room, and commit. With no tag, what the caller may change is copied first."""
+        parts = data if isinstance(data, list) else [memoryview(data)]
+        size = sum(map(len, parts))
+        self._codec.check_size(size)
+        task = self._senders.join()
+        try:
+            await self._wait_for_room(task, size)
+            if not tag and size > self._core.max_inline:
+                parts = await snapshot(parts)
+            while not self._core.try_send(self._number, parts, kind, tag):
+                await self._wait_for_room(task, size)
+        finally:
+            self._senders.leave(task)
+        self._driver.on_queued()
+
+    async def _wait_for_room(self, task: Task, size: int) -> None:
+        while not (self._senders.tasks[0] is task and self._core.has_room(self._number, size)):
+            self._check_sendable()
+            self._driver.flush_soon()  # the core may have asked for credit
+            await self._senders.sleep(task)
+            self._slice.renew()
+
+    async def _wait_writable(self) -> None:
+        task = self._senders.join()
+        try:
+            await self._wait_for_room(task, 1)
+        finally:
+            self._senders.leave(task)
+
+    def _check_sendable(self) -> None:
+        status = self._check_open()
+        if status.sending.has_sent_end:
+            raise ClosedError(f"channel {self.name!r} has sent its end")
+        if status.stop_reason:
+            raise self._broken(status.stop_reason)
+
+    async def send_eof(self) -> None:
+        """End sending, after the sends that are waiting. Receiving goes on."""
+        await checkpoint_if_cancelled()
+        task = self._senders.join()
+        try:
+            await self._senders.wait_turn(task)
+            self._check_open()
+            self._core.end_channel(self._number)
+        finally:
+            self._senders.leave(task)
+        self._driver.on_queued()
+        await self._slice.yield_now()
+
+    async def flush(self) -> None:
+        """Wait until the peer holds, in memory, every message sent so far."""
+
+        def is_over() -> object:
+            status = self._status()
+            return status.acknowledged >= target or status.stop_reason or self._is_closed()
+
+        await checkpoint_if_cancelled()
+        status = self._check_open()
+        if status.acknowledged >= (target := status.sent):
+            return await self._slice.yield_now()
+        self._request_acknowledgement()
+        await self._waiters.until(is_over)
+        if self._status().acknowledged < target:
+            reason = self._check_open().stop_reason
+            assert reason
+            raise self._broken(reason)
+        return None
+
+    def _request_acknowledgement(self) -> None:
+        self._core.watch_channel(self._number)
+        self._driver.request_acknowledgement()
+
+    # Receiving
+
+    async def receive(self) -> Any:
+        """The next message. Raises `trio.EndOfChannel` after the last. Cancelling loses nothing."""
+        await checkpoint_if_cancelled()
+        message = None
+        if not self._receivers.tasks:
+            message = self._try_receive()
+            if message is None and self._driver.poll():
+                message = self._try_receive()
+        if message is None:
+            message = await self._receive_in_turn()
+        value = self._codec.decode(message) if type(message) is tuple else message
+        time_slice = self._slice
+        if time_slice.clock() > time_slice.ends:
+            await time_slice.yield_now()
+        return value
+
+    async def __anext__(self) -> Any:
+        try:
+            return await self.receive()
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+
+    async def receive_into(self, buffer: Any) -> int:
+        """Receive a raw message into the start of a writable buffer, and return its size.
+
+        A large message lands there with no copy, unless it came long before this call.
+        """
+        await checkpoint_if_cancelled()
+        view = flat_view(buffer)
+        if view.readonly and len(view):
+            raise BufferMismatch("receive_into needs a writable, contiguous buffer")
+        task = self._receivers.join()
+        try:
+            await self._receivers.wait_turn(task)
+            try:
+                size = await self._fill(task, view)
+            finally:
+                await self._release_buffer()
+        finally:
+            self._receivers.leave(task)
+        await self._slice.yield_if_over()
+        return size
+
+    def _try_receive(self, into: memoryview | None = None) -> Message | None:
+        core = self._core
+        message = core.try_receive(self._number, into)
+        if core.has_urgent:
+            self._driver.flush()
+        return message
+
+    async def _receive_in_turn(self) -> Message:
+        task = self._receivers.join()
+        try:
+            if await self._receivers.wait_turn(task):
+                self._slice.renew()
+            while (message := self._try_receive()) is None:
+                await self._wait_for_input(task)
+            return message
+        finally:
+            self._receivers.leave(task)
+
+    async def _fill(self, task: Task, view: memoryview) -> int:
+        while True:
+            if head := self._core.peek(self._number):
+                _check_fit(head, len(view))
+                if head.data is not None:
+                    await copy(view, memoryview(head.data))
+            if self._try_receive(view) is not None:
+                assert head
+                return head.size
+            await self._wait_for_input(task)
+
+    async def _wait_for_input(self, task: Task) -> None:
+        """The first in the queue reads a large message itself, for as long as it keeps coming."""
+        time_slice = self._slice
+        if not self._core.unread(self._number):
+            self._check_receivable()
+            await self._receivers.sleep(task)
+        elif not self._driver.poll():
+            await self._receivers.sleep(task)
+        elif time_slice.clock() > time_slice.ends:
+            await checkpoint()
+        else:
+            return
+        time_slice.renew()
+
+    def _check_receivable(self) -> None:
+        """Raise unless more may come."""
+        status = self._check_open()
+        if status.failure:
+            raise self._broken(status.failure)
+        if status.receiving is not ReceiveState.OPEN:
+            raise trio.EndOfChannel
+
+    async def _release_buffer(self) -> None:
+        """Move whatever has landed in the caller's buffer, and not been received, out of it."""
+
+        def release(*, force: bool) -> Release:
+            step = self._core.release_buffer(self._number, trio.current_time(), force=force)
+            if step is Release.AGAIN or self._core.has_urgent:
+                self._driver.flush()
+            return step
+
+        if (step := release(force=False)) is Release.LENT:
+            # To end a loan while the peer writes to it would break the queue pair.
+            with trio.move_on_after(_WRITE_GRACE, shield=True):
+                await self._waiters.until(lambda: release(force=False) is not Release.LENT)
+        while step is not Release.DONE:
+            await trio.lowlevel.cancel_shielded_checkpoint()
+            step = release(force=True)
+
+    # Closing
+
+    async def aclose(self) -> None:
+        """Deliver what was sent, and discard unread input. The peer gets `trio.EndOfChannel`.
+
+        Raises `CloseTimeout`, or why delivery failed if no other call has said so. If it is
+        cancelled, the channel is abandoned and the peer gets an error.
+        """
+        if self._is_closed():
+            return await checkpoint()
+        try:
+            await checkpoint_if_cancelled()
+            self._close()
+            self._request_acknowledgement()
+            deadline = trio.current_time() + self._driver.runtime.settings.close_timeout
+            await self._wait_delivered(deadline)
+            self._report_loss()
+            await self._wait_finished(deadline)
+        except BaseException:
+            self._close(ABANDONED)
+            raise
+        return await self._slice.yield_now()
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if exc_value is None or isinstance(exc_value, trio.EndOfChannel):
+            await self.aclose()
+        elif not self._is_closed():
+            self._close(ABANDONED)
+
+    def _close(self, failure: Reason | None = None) -> None:
+        """Close without waiting. What was sent is still delivered while the connection lasts."""
+        self._loss_reported |= failure is not None
+        self._core.close_channel(self._number, failure)
+        self._driver.flush_soon()
+
+    def _is_closed(self) -> bool:
+        return self._status().receiving is ReceiveState.CLOSED
+
+    def _check_open(self) -> ChannelStatus:
+        if (status := self._status()).receiving is ReceiveState.CLOSED:
+            raise ClosedError(f"channel {self.name!r} is closed")
+        return status
+
+    async def _wait_delivered(self, deadline: float) -> None:
+        """Wait until the peer holds every message, or will take no more."""
+
+        def is_delivered() -> object:
+            status = self._status()
+            return status.acknowledged == status.sent or status.stop_reason
+
+        with trio.move_on_at(deadline):
+            return await self._waiters.until(is_delivered)
+        raise self._too_slow()
+
+    async def _wait_finished(self, deadline: float) -> None:
+        """Wait until the peer has the channel's end as well, or seems to have died."""
+
+        def is_finished() -> object:
+            status = self._status()
+            return status.finished or status.stop_reason
+
+        if not is_finished() and not await self._driver.wait_for_close(
+            deadline, lambda: self._waiters.until(is_finished)
+        ):
+            raise self._too_slow()
+
+    def _too_slow(self) -> CloseTimeout:
+        detail = f"channel {self.name!r} was not delivered within close_timeout"
+        remedy = "Check that the peer is receiving, or raise close_timeout."
+        status, reason = self._status(), Reason("close_timeout", detail, remedy)
+        return CloseTimeout(reason, status.acknowledged, status.sent - status.acknowledged)
+
+    def _unreported_loss(self) -> Reason | None:
+        """Why messages were lost, if not by the peer's choice, and if no call has said so."""
+        if self._loss_reported:
+            return None
+        status = self._status()
+        reason = status.stop_reason if status.acknowledged < status.sent else None
+        return reason if reason and reason.code not in (CHANNEL_CLOSED.code, CLOSED.code) else None
+
+    def _report_loss(self) -> None:
+        if reason := self._unreported_loss():
+            raise self._broken(reason)
+
+    def _broken(self, reason: Reason) -> ChannelBroken:
+        self._loss_reported, status = True, self._status()
+        return self._driver.error(reason, status.acknowledged, status.sent - status.acknowledged)
+
+
+def _check_fit(head: Head, room: int) -> None:
+    if head.packed:
+        raise BufferMismatch("the next message is an object, not a buffer. Use receive.")
+    if head.size > room:
+        raise BufferMismatch(f"the next message has {head.size} bytes, and the buffer holds {room}")

@@ -1,0 +1,218 @@
+"""Connections."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import AsyncIterator, Callable
+from types import TracebackType
+from typing import Self, final
+
+import trio
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from .._driver.connection import ConnectionDriver, OwnerEvent
+from .._errors import ClosedError, ConfigError
+from .._log import log
+from .._paths.agreement import Agreement, Dialled
+from .._paths.driver import PathDriver
+from .._runtime.runtime import Runtime
+from .._statistics import ConnectionStatistics, Peer, RailEvent
+from ..protocols.connection import CLOSED, ChannelFinished, ChannelOpened, Ended, SendState
+from ..protocols.errors import Reason
+from .channel import RESERVED, Channel
+
+_Queue = tuple[trio.MemorySendChannel[Channel], trio.MemoryReceiveChannel[Channel]]
+_MAX_UNREPORTED = 16
+
+
+def check_name(name: object, what: str) -> None:
+    if not isinstance(name, str) or len(name) > 255 or not name.isprintable():
+        raise ConfigError(f"the name of {what} is up to 255 printable characters, not {name!r}")
+
+
+def _layer_of(name: str) -> str:
+    """Which of our own layers a channel is for: "rpc" for "messenger.rpc.call", or else ""."""
+    return name.split(".")[1] or "?" if name.startswith(RESERVED) else ""
+
+
+@final
+class Connection(trio.abc.AsyncResource):
+    """The lasting relation between two messengers. It outlives any socket or queue pair.
+
+    It comes from `Messenger.connect` or `Messenger.accept`, and any task may use it.
+    """
+
+    def __init__(
+        self, runtime: Runtime, agreement: Agreement, on_ended: Callable[[Connection], None]
+    ) -> None:
+        self._runtime, self._on_ended = runtime, on_ended
+        dialler = isinstance(agreement.side, Dialled)
+        self._driver = ConnectionDriver(runtime, agreement.terms, self._on_event, dialler=dialler)
+        self._core = self._driver.core
+        self._paths = PathDriver(self._driver, agreement)
+        self._channels: dict[int, Channel] = {}  # until they finish
+        self._backlogs: dict[str, _Queue] = {}  # by layer
+        self._unreported: list[Channel] = []  # some that finished with a loss that no call raised
+
+    @property
+    def peer(self) -> Peer:
+        return self._paths.reporter.peer
+
+    def __repr__(self) -> str:
+        return f"<messenger.Connection to {self.peer.name!r}>"
+
+    def statistics(self) -> ConnectionStatistics:
+        rails, encrypted = self._paths.reporter.statistics(), self._driver.terms.encrypt
+        return ConnectionStatistics(self.peer, rails, self._core.count_channels(), encrypted)
+
+    def rail_events(self) -> AsyncIterator[RailEvent]:
+        """Each change of a rail's state or reason, from this call until the connection ends."""
+        return self._paths.reporter.events.follow()
+
+    def _on_event(self, event: OwnerEvent) -> None:
+        match event:
+            case ChannelOpened(number, name, priority):
+                channel = self._channels[number] = Channel(self._driver, number, name, priority)
+                self._backlog(_layer_of(name))[0].send_nowait(channel)
+            case ChannelFinished(number):
+                self._on_finished(self._channels.pop(number, None))
+            case Ended(reason):
+                self._on_ended(self)
+                self._close_backlogs()
+                self._paths.on_event(event)
+                level = logging.INFO if reason.code in (CLOSED.code, "aborted") else logging.WARNING
+                text = "%s: connection to %s ended: %s"
+                log.log(level, text, self._runtime.name, self.peer.name, reason)
+            case _:
+                self._paths.on_event(event)
+
+    # Channels
+
+    async def open_channel(self, name: str, priority: int = 0) -> Channel:
+        """Make a new channel, without waiting for the peer. A higher priority goes first."""
+        await checkpoint_if_cancelled()
+        check_name(name, "a channel")
+        if name.startswith(RESERVED):
+            raise ConfigError(
+                f"channel names that begin {RESERVED!r} are reserved. Choose another."
+            )
+        if not isinstance(priority, int) or abs(priority) >= 1 << 31:
+            raise ConfigError(f"a priority is a 32-bit integer, not {priority!r}")
+        channel = self._open(name, int(priority))
+        await self._runtime.time_slice.yield_now()
+        return channel
+
+    def _open(self, name: str, priority: int = 0) -> Channel:
+        self._check_open()
+        number = self._core.open_channel(name, priority)
+        if isinstance(number, Reason):
+            raise self._driver.error(number)
+        self._driver.flush_soon()
+        channel = self._channels[number] = Channel(self._driver, number, name, priority)
+        return channel
+
+    async def accept_channel(self) -> Channel:
+        """The next channel that the peer opened. Raises `trio.EndOfChannel` after a clean close."""
+        return await self._accept("")
+
+    async def _accept(self, layer: str) -> Channel:
+        self._check_open()
+        try:
+            channel = await self._backlog(layer)[1].receive()
+        except trio.EndOfChannel:
+            self._check_open()
+            if (reason := self._core.reason) and reason.code != CLOSED.code:
+                raise self._driver.error(reason) from None
+            raise
+        self._core.accept_channel()
+        return channel
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Channel:
+        try:
+            return await self.accept_channel()
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+
+    def _backlog(self, layer: str) -> _Queue:
+        if layer not in self._backlogs:
+            self._backlogs[layer] = trio.open_memory_channel[Channel](math.inf)
+            if self._driver.ended.is_set():
+                self._backlogs[layer][0].close()
+        return self._backlogs[layer]
+
+    def _close_backlogs(self) -> None:
+        for sender, _ in self._backlogs.values():
+            sender.close()
+
+    def _on_finished(self, channel: Channel | None) -> None:
+        if channel and channel._unreported_loss():
+            self._unreported = [each for each in self._unreported if each._unreported_loss()]
+            if len(self._unreported) < _MAX_UNREPORTED:
+                self._unreported.append(channel)
+
+    # Closing
+
+    async def wait_closed(self) -> Reason:
+        """Wait for the end, and say why. The code is "closed" if either end closed it cleanly."""
+        await self._driver.ended.wait()
+        assert self._core.reason
+        return self._core.reason
+
+    async def aclose(self) -> None:
+        """Close every channel as `Channel.aclose` does, and then the connection.
+
+        If that fails or is cancelled, the connection is aborted and the peer gets an error.
+        """
+        if self._core.state.is_closed:
+            return await self._driver.ended.wait()
+        try:
+            await checkpoint_if_cancelled()
+            await self._close_cleanly()
+        finally:
+            self._driver.abort("it was not closed in time")
+        return await checkpoint()
+
+    async def _close_cleanly(self) -> None:
+        driver, core = self._driver, self._core
+        driver.flush()
+        channels = list(self._channels.values())
+        core.close()
+        self._close_backlogs()
+        driver.request_acknowledgement()
+        deadline = trio.current_time() + self._runtime.settings.close_timeout
+        for channel in channels:
+            await channel._wait_delivered(deadline)
+        for channel in channels:
+            await channel._wait_finished(deadline)
+            if not channel._status().finished and core.peer_hung_up():
+                break
+        else:
+            core.finish_close()
+            driver.flush_soon()
+            await driver.wait_for_close(deadline, driver.ended.wait)
+        # A clean end of the connection is one of each channel, unless the peer knows better.
+        statuses = [channel._status() for channel in channels]
+        if not any(each.sending is SendState.RESET and not each.finished for each in statuses):
+            core.end(CLOSED, trio.current_time())
+            driver.flush()
+        for channel in *self._unreported, *channels:
+            channel._report_loss()
+
+    def _check_open(self) -> None:
+        if self._core.state.is_closed:
+            raise ClosedError(f"the connection to {self.peer.name!r} is closed")
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_value: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if exc_type is None:
+            await self.aclose()
+        else:
+            self._driver.abort(f"its owner left by {exc_type.__name__}")

@@ -1,0 +1,217 @@
+"""Messengers."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from typing import Any, Self, Unpack, final
+
+import trio
+
+from .._admin.server import serve_status
+from .._config.settings import Options, Settings, StrPath
+from .._config.sources import load
+from .._errors import ChannelBroken, ClosedError, ConfigError
+from .._log import log
+from .._paths.acceptor import Acceptor
+from .._paths.dialler import need_secret
+from .._runtime.platform import Linux, Platform
+from .._runtime.runtime import Runtime
+from .._runtime.tasks import open_background
+from .._statistics import ConnectionStatistics, MessengerStatistics, RailEvent
+from ..fabric.address import Address, is_loopback, parse_address
+from ..fabric.inventory import Inventory
+from ..fabric.offer import check_selectors
+from .connection import Connection, check_name
+from .connections import ConnectionTable
+from .memory import Buffer
+
+
+def open_messenger(
+    name: str, *, config: StrPath | None = None, **options: Unpack[Options]
+) -> AbstractAsyncContextManager[Messenger]:
+    """Open a named endpoint. docs/configuration.md lists the options.
+
+    They override `MESSENGER_*` variables, which override the TOML file that `config` names.
+
+    Leaving normally closes every connection cleanly. Leaving by an exception or by cancellation
+    aborts them.
+    """
+    check_name(name, "a messenger")
+    return open_here(name, load(name, config, options).settings)
+
+
+@asynccontextmanager
+async def open_here(name: str, settings: Settings) -> AsyncIterator[Messenger]:
+    """Open it on this machine, with its status socket."""
+    with ExitStack() as stack:
+        async with open_on(Linux(), name, settings) as messenger:
+            if settings.status:
+                stack.enter_context(
+                    serve_status(messenger._runtime, messenger, messenger._describe)
+                )
+            yield messenger
+
+
+@asynccontextmanager
+async def open_on(platform: Platform, name: str, settings: Settings) -> AsyncIterator[Messenger]:
+    check_name(name, "a messenger")
+    async with open_background() as nursery:
+        messenger = Messenger(Runtime(name, settings, platform, nursery))
+        why = "it was cancelled while closing"
+        try:
+            await messenger._start()
+            yield messenger
+            await messenger._close_cleanly()
+        except BaseException as error:
+            why = f"it stopped with {type(error).__name__}"
+            raise
+        finally:
+            await messenger._abort(why)
+
+
+@final
+class Messenger:
+    """One named endpoint in one process. `open_messenger` makes it, and any task may use it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._connections = ConnectionTable(runtime)
+        self._acceptor: Acceptor | None = None
+        self._address: str | None = None
+        runtime.monitor.link_lost = self._on_link_lost
+        runtime.monitor.changed = self._on_host_changed
+
+    @property
+    def name(self) -> str:
+        return self._runtime.name
+
+    @property
+    def incarnation(self) -> int:
+        return self._runtime.hello.incarnation
+
+    @property
+    def address(self) -> str | Any:
+        """Where it listens, as bound: "host:port". None if it only dials."""
+        return self._address
+
+    def __repr__(self) -> str:
+        return f"<messenger.Messenger {self.name!r} at {self._address}>"
+
+    async def _start(self) -> None:
+        runtime, settings = self._runtime, self._runtime.settings
+        monitor, listen = runtime.monitor, settings.listen
+        beyond_loopback = trusting = settings.may_leave_loopback
+        if listen:
+            beyond_loopback = not all(map(is_loopback, await runtime.platform.resolve(listen.host)))
+            if beyond_loopback and not trusting:
+                raise need_secret(f"listening on {listen}")
+        selectors = settings.rails + (listen.selectors if listen else ())
+        if beyond_loopback or selectors or settings.rdma == "require":
+            await monitor.start()
+            monitor.warn(*check_selectors(monitor.inventory, selectors, rdma=settings.rdma))
+        if listen:
+            try:
+                listener = await runtime.platform.dialled.listen(listen.host, listen.port)
+            except (OSError, UnicodeError) as error:
+                cure = "Choose a free port, and an address that this host has."
+                raise ConfigError(f"cannot listen on {listen}: {error}. {cure}") from error
+            if not (trusting or is_loopback(listener.address[0])):  # a name may resolve anew
+                listener.close()
+                raise need_secret(f"listening on {listen}")
+            self._acceptor = Acceptor(runtime, listener, listen, self._connections)
+            self._address = str(Address(*listener.address))
+
+    async def connect(self, address: str, *, name: str | None = None) -> Connection:
+        """Make a new connection, or raise `ConnectError`. With `name`, refuse any other peer."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._connections.check_open()
+        return await self._connections.connect(parse_address(address), name)
+
+    async def accept(self) -> Connection:
+        """The next connection that a peer has made."""
+        self._connections.check_open()
+        if self._acceptor is None:
+            raise ConfigError(f"{self.name!r} only dials. To accept, open it with listen=.")
+        return await self._connections.accept()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Connection:
+        try:
+            return await self.accept()
+        except ClosedError:
+            raise StopAsyncIteration from None
+
+    def allocate(self, size: int) -> Buffer:
+        """Memory that messages can leave and enter with no copy."""
+        if not isinstance(size, int) or size < 1:
+            raise ConfigError(f"a buffer's size is a positive number of bytes, not {size!r}")
+        return Buffer._create(size)
+
+    def statistics(self) -> MessengerStatistics:
+        return MessengerStatistics(self.name, self._address, tuple(self._describe()))
+
+    def _describe(self) -> Iterator[ConnectionStatistics]:
+        return (connection.statistics() for connection in self._connections)
+
+    def rail_events(self) -> AsyncIterator[RailEvent]:
+        """As `Connection.rail_events`, for every connection, until the messenger closes."""
+        return self._runtime.events.follow()
+
+    def drain(self, card: str) -> None:
+        """Keep payload, both ways, off the rails of a device, netdev or local address.
+
+        They stay up, and are still used by a connection that has no other. Nothing is lost.
+        """
+        inventory = self._runtime.monitor.inventory
+        known = {each.name for each in inventory.interfaces}
+        known.update(a.partition("/")[0] for each in inventory.interfaces for a in each.addresses)
+        known.update(name for port in inventory.ports for name in (port.device, str(port)))
+        known.update(rail.local for each in self.statistics().connections for rail in each.rails)
+        if card not in known:
+            raise ConfigError(f"cannot drain {card!r}. Name one of: {', '.join(sorted(known))}")
+        self._set_drained(self._runtime.drained | {card})
+
+    def restore(self, card: str) -> None:
+        """Undo `drain`."""
+        if card not in self._runtime.drained:
+            drained = ", ".join(sorted(self._runtime.drained)) or "nothing"
+            raise ConfigError(f"{card!r} is not drained. What is: {drained}")
+        self._set_drained(self._runtime.drained - {card})
+
+    def _set_drained(self, cards: frozenset[str]) -> None:
+        self._runtime.drained = cards
+        for connection in self._connections:
+            connection._paths.on_drains_changed()
+
+    def _on_link_lost(self, netdev: str) -> None:
+        for connection in self._connections:
+            connection._paths.on_link_lost(netdev)
+
+    def _on_host_changed(self, former: Inventory) -> None:
+        for connection in self._connections:
+            connection._paths.on_host_changed(former)
+
+    async def _close_cleanly(self) -> None:
+        async def close(connection: Connection) -> None:
+            try:
+                await connection.aclose()
+            except ChannelBroken as error:
+                log.warning(
+                    "%s: closing the connection to %s: %s", self.name, connection.peer.name, error
+                )
+
+        self._connections.close()
+        async with trio.open_nursery() as nursery:
+            for connection in self._connections:
+                nursery.start_soon(close, connection)
+
+    async def _abort(self, why: str) -> None:
+        self._connections.close()
+        if self._acceptor:
+            self._acceptor.close()
+        for connection in self._connections:
+            connection._driver.abort(why)
+        await self._runtime.aclose()

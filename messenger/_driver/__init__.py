@@ -1,0 +1,1 @@
+"""Carries out `protocols.connection`: moves records over links, wakes tasks, encodes values."""

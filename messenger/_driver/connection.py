@@ -1,0 +1,311 @@
+"""Drives one `ConnectionCore`: moves its records over links, and wakes its tasks.
+
+Nothing here awaits while the core has events, so any task may read or write any rail. A task that
+waits for a message does so itself; each rail's own task covers the rest of the time.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
+
+import trio
+
+from .._errors import ChannelBroken, ConnectionLost, PeerRestarted
+from .._log import log
+from .._runtime.runtime import Runtime
+from ..protocols.connection import (
+    CLOSED,
+    ChannelFinished,
+    ChannelOpened,
+    ChannelReady,
+    ConnectionCore,
+    ControlReceived,
+    Ended,
+    Event,
+    Limits,
+    LoanEnded,
+    LoanWanted,
+    MessageReleased,
+    RailDropped,
+    RailsChanged,
+    SourceReleased,
+    Timeouts,
+)
+from ..protocols.errors import ProtocolError, Reason
+from ..protocols.handshake import Hello
+from ..protocols.records import Cipher
+from ..protocols.transport import Traits
+from ..transports.link import Link
+from .codec import Codec
+from .rail import RailDriver, RemoteWrite
+from .regions import RegionTable
+from .waiters import Waiters
+
+_DEAD_PEER_GRACE = 5.0
+
+PathEvent: TypeAlias = RailsChanged | RailDropped | ControlReceived | Ended
+OwnerEvent: TypeAlias = ChannelOpened | ChannelFinished | PathEvent
+"""The core's events that also concern the driver's owner."""
+
+
+class ConnectionDriver:
+    """Does the I/O of one connection, whose `Connection` owns it.
+
+    That, its channels and its `PathDriver` call the core through `core`, and then one of `flush`,
+    `flush_soon` and `on_queued`. `on_event` is called within `flush`, so it must not call that.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        terms: Hello,
+        on_event: Callable[[OwnerEvent], None],
+        *,
+        dialler: bool,
+    ) -> None:
+        settings = runtime.settings
+        self.runtime, self.terms, self._on_event = runtime, terms, on_event
+        limits = Limits(
+            terms.window, terms.max_message_size, settings.max_channels, settings.channel_backlog
+        )
+        timeouts = Timeouts(
+            settings.heartbeat,
+            settings.rail_timeout,
+            settings.peer_timeout,
+            settings.reconnect_timeout,
+        )
+        self.core = ConnectionCore(limits, timeouts, runtime.scratch, dialler=dialler)
+        self.codec = Codec(terms)
+        self.regions = RegionTable()
+        self.ended = trio.Event()
+        self.flush_is_due = False
+        self._corked = False
+        self._rails: dict[int, RailDriver] = {}
+        self._carriers: list[RailDriver] = []
+        self._waiters: dict[int, Waiters] = {}
+        self._scopes: set[trio.CancelScope] = set()
+        self._deadline = math.inf
+        self._now = runtime.now
+
+    def add_channel(self, channel: int) -> Waiters:
+        """Give a new channel somewhere to wait."""
+        waiters = self._waiters[channel] = Waiters()
+        return waiters
+
+    def add_rail(
+        self,
+        number: int,
+        link: Link,
+        traits: Traits,
+        rank: int | None,
+        ciphers: tuple[Cipher, Cipher],
+        rtt: float,
+    ) -> None:
+        """Take over a link whose handshake is done."""
+        if self.core.reason:
+            return link.close()
+        self.core.add_rail(
+            number,
+            traits,
+            rank,
+            self._now(),
+            ciphers=ciphers if self.terms.encrypt else None,
+            rtt=rtt,
+            wire_rtt=link.wire_rtt(),
+        )
+        rail = self._rails[number] = RailDriver(self.runtime, self, self.core, number, link, traits)
+        self.spawn(rail.keep_reading)
+        return None
+
+    def spawn(self, job: Callable[..., Awaitable[None]], *args: object) -> trio.CancelScope:
+        """Run it until the connection ends. Its failure is the connection's and goes no further."""
+        scope = trio.CancelScope()
+
+        async def run() -> None:
+            try:
+                with scope:
+                    await job(*args)
+            except Exception as error:
+                self.fail(error)
+                self.flush()
+            finally:
+                self._scopes.discard(scope)
+
+        if not self.ended.is_set():
+            self._scopes.add(scope)
+            self.runtime.nursery.start_soon(run, name=job)
+        return scope
+
+    # Output
+
+    def on_queued(self) -> None:
+        """A message was queued. Write it at once if we were idle, or else let more join it."""
+        if self._corked:
+            self.flush_soon()
+        else:
+            self._corked = True
+            self.flush()
+
+    def flush_soon(self) -> None:
+        """Flush once the tasks that are now runnable have run."""
+        if not self.flush_is_due:
+            self.flush_is_due = True
+            self.runtime.deferred.call_soon(self._flush_if_due)
+
+    def _flush_if_due(self) -> None:
+        if self.flush_is_due:
+            self._corked = False
+            self.flush()
+
+    def flush(self) -> None:
+        """Act on all that has happened, and write all that can be written."""
+        self.flush_is_due = False
+        core = self.core
+        while event := core.next_event():
+            if type(event) is ChannelReady:
+                if waiters := self._waiters.get(event.channel):
+                    waiters.wake()
+                continue
+            try:
+                self._handle(event)
+            except Exception as error:
+                self.fail(error)
+        now = self._now()
+        while record := core.next_record(now):
+            number, head, body, write = record
+            rail = self._rails[number]
+            if write and (region := self.regions.source(write, rail)):
+                arguments = region, write.offset, write.size, write.address, write.key
+                rail.send(write.notice, b"", RemoteWrite(write.source, arguments))
+            else:
+                rail.send(head, body)
+        if core.deadline != self._deadline:
+            self._deadline = core.deadline
+            self.runtime.timer.set(self._tick, core.deadline)
+
+    def request_acknowledgement(self) -> None:
+        """Write what is queued, and have the peer confirm it at once."""
+        self.flush()
+        self.core.request_acknowledgement()
+        self.flush()
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case LoanWanted(block):
+                loans = self.regions.lend(event, self._rails)
+                if loans and not self.core.lend(block, loans):
+                    self.regions.end_loan(block)
+            case LoanEnded(block):
+                self.regions.end_loan(block)
+            case SourceReleased(source):
+                for rail in self._rails.values():
+                    rail.cancel_write(source)
+                self.regions.release_source(source)
+            case MessageReleased(tag):
+                self.regions.end_send(tag)
+            case ChannelFinished(channel):
+                self._waiters.pop(channel, None)
+            case RailsChanged():
+                self._on_rails_changed()
+            case RailDropped(status):
+                self._rails.pop(status.number).close()
+            case Ended():
+                self._on_ended(event)
+        if isinstance(event, OwnerEvent):
+            self._on_event(event)
+
+    def _on_rails_changed(self) -> None:
+        statuses = self.core.rail_statuses().values()
+        self._carriers = [self._rails[each.number] for each in statuses if each.carries]
+        for each in statuses:
+            if each.stalled:
+                self._rails[each.number].copy_unsent()
+
+    # Input
+
+    def poll(self) -> bool:
+        """A task is about to wait for input. Write what is queued, and say if anything comes."""
+        self._corked = False
+        if self.flush_is_due:
+            self.flush()
+            if self.core.reason:
+                return True
+        return self._read_carriers() or self.runtime.spinner.spin(self._read_carriers)
+
+    def _read_carriers(self) -> bool:
+        for rail in self._carriers:
+            if rail.read():
+                self.flush()
+                return True
+        return False
+
+    def _tick(self) -> None:
+        core, unreachable = self.core, []
+        self._deadline = math.inf
+        for number in core.waiting_rails():
+            rail = self._rails[number]
+            # Read pending input first, or a busy loop looks like a dead rail.
+            if rail.read() >= 0 and rail.link.is_unreachable():
+                unreachable.append(number)
+        try:
+            core.tick(self._now(), self.runtime.heartbeat, unreachable)
+        except Exception as error:
+            self.fail(error)
+        self._corked = False
+        self.flush()
+
+    # Ending
+
+    def fail(self, error: Exception) -> None:
+        """End the connection for an exception. Then `flush`."""
+        if isinstance(error, ProtocolError):
+            reason = Reason("protocol_error", str(error), "Check that both ends are up to date.")
+        elif isinstance(error, MemoryError):
+            reason = Reason("no_memory", "a message does not fit", "Lower max_message_size.")
+        else:
+            log.error("%s: a connection failed", self.runtime.name, exc_info=error)
+            reason = Reason("internal_error", repr(error), "Please report this, with the log.")
+        self.core.end(reason, self._now())
+
+    def abort(self, why: str) -> None:
+        """End the connection now, and close it to the user. What is queued is written first."""
+        self.flush()
+        reason = Reason("aborted", f"{self.runtime.name} aborted the connection: {why}")
+        self.core.end(reason, self._now(), abort=True)
+        self.flush()
+
+    def _on_ended(self, event: Ended) -> None:
+        for scope in self._scopes:
+            scope.cancel()
+        self.ended.set()
+        self._carriers = []
+        for last in event.last:
+            rail = self._rails.pop(last.rail.number)
+            if os.getpid() == self.runtime.pid:
+                rail.close_with(last)
+            else:  # a forked child must not speak for its parent, or use its nonces
+                rail.close()
+
+    async def wait_for_close(self, deadline: float, wait: Callable[[], Awaitable[object]]) -> bool:
+        """Wait for the end of a close. Return False if the deadline passes first.
+
+        A peer that seems to have died is given only a few seconds, since it holds every message.
+        """
+        with trio.move_on_at(deadline):
+            while True:
+                with trio.move_on_after(_DEAD_PEER_GRACE):
+                    await wait()
+                    return True
+                if self.core.peer_hung_up():
+                    return True
+        return False
+
+    def error(self, reason: Reason, acknowledged: int = 0, in_doubt: int = 0) -> ChannelBroken:
+        """Make the exception for a channel that has broken, or could not be opened."""
+        if reason is not self.core.reason or reason.code == CLOSED.code:
+            return ChannelBroken(reason, acknowledged, in_doubt)
+        kind = PeerRestarted if reason.code == "peer_restarted" else ConnectionLost
+        return kind(reason, acknowledged, in_doubt)

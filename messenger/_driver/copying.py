@@ -1,0 +1,30 @@
+"""Large copies, made a slice at a time so as not to hold up other tasks."""
+
+from __future__ import annotations
+
+import trio
+
+from ..protocols.buffers import allocate
+from ..protocols.frames import BLOCK
+
+
+async def copy(target: memoryview, source: memoryview) -> None:
+    for start in range(0, len(source), BLOCK):
+        if start:
+            await trio.lowlevel.checkpoint()
+        piece = source[start : start + BLOCK]
+        target[start : start + len(piece)] = piece
+
+
+async def snapshot(parts: list[memoryview]) -> list[memoryview]:
+    """Return the same parts, with copies of those that their owners may change."""
+    frozen, copied = parts[:], 0
+    for number, part in enumerate(parts):
+        if type(part.obj) is not bytes:
+            if copied >= BLOCK:
+                copied = 0
+                await trio.lowlevel.checkpoint()
+            data, target = allocate(len(part))
+            await copy(target, part)
+            frozen[number], copied = memoryview(data), copied + len(part)
+    return frozen

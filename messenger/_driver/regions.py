@@ -1,0 +1,98 @@
+"""Memory that is registered with links, for as long as the core says that it is needed."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import trio
+
+from ..protocols.connection import LoanWanted, Write
+from ..protocols.frames import BLOCK
+from ..transports.link import Region
+from .rail import RailDriver
+
+
+class RegionCache:
+    """The registrations of one `Buffer`, which last until it is closed."""
+
+    def __init__(self) -> None:
+        self.sends = 0
+        """How many messages are being sent from it."""
+        self._regions: WeakKeyDictionary[RailDriver, dict[int, Region]] = WeakKeyDictionary()
+
+    def get(self, rail: RailDriver, memory: mmap.mmap, start: int) -> Region | None:
+        """Find or register the block that starts there."""
+        regions = self._regions.setdefault(rail, {})
+        if start not in regions:
+            block = memoryview(memory)[start : start + BLOCK]
+            if region := rail.link.register(block, lend=False):
+                regions[start] = region
+        return regions.get(start)
+
+    def clear(self) -> None:
+        while self._regions:
+            for region in self._regions.popitem()[1].values():
+                region.close()
+
+
+@dataclass(frozen=True, slots=True)
+class _ZeroCopySend:
+    memory: mmap.mmap
+    cache: RegionCache
+    released: trio.Event
+
+
+class RegionTable:
+    """One connection's registrations. Its `ConnectionDriver` calls it for the core's events."""
+
+    __slots__ = ("_loans", "_sends", "_sources", "_tags")
+
+    def __init__(self) -> None:
+        self._loans: dict[int, list[Region]] = {}
+        self._sources: dict[int, dict[RailDriver, Region | None]] = {}
+        self._sends: dict[int, _ZeroCopySend] = {}
+        self._tags = 0
+
+    def lend(
+        self, wanted: LoanWanted, rails: Mapping[int, RailDriver]
+    ) -> list[tuple[int, int, int]]:
+        """Register a block wherever that can be done, and return each rail, address and key."""
+        loans = []
+        for number in wanted.rails:
+            if region := rails[number].link.register(wanted.view, lend=True):
+                self._loans.setdefault(wanted.block, []).append(region)
+                loans.append((number, region.address, region.key))
+        return loans
+
+    def end_loan(self, block: int) -> None:
+        for region in self._loans.pop(block):
+            region.close()
+
+    def source(self, write: Write, rail: RailDriver) -> Region | None:
+        """Find or register the block to write from. None means that it cannot be done now."""
+        if send := self._sends.get(write.tag):
+            return send.cache.get(rail, send.memory, write.start)
+        regions = self._sources.setdefault(write.source, {})
+        if rail not in regions:
+            regions[rail] = rail.link.register(write.block, lend=False)
+        return regions[rail]
+
+    def release_source(self, source: int) -> None:
+        for region in self._sources.pop(source, {}).values():
+            if region:
+                region.close()
+
+    def begin_send(self, memory: mmap.mmap, cache: RegionCache, released: trio.Event) -> int:
+        """Hold a `Buffer` open until `end_send`, and return the tag for its message."""
+        self._tags += 1
+        self._sends[self._tags] = _ZeroCopySend(memory, cache, released)
+        cache.sends += 1
+        return self._tags
+
+    def end_send(self, tag: int) -> None:
+        send = self._sends.pop(tag)
+        send.cache.sends -= 1
+        send.released.set()

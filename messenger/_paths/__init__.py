@@ -1,0 +1,1 @@
+"""Carries out `protocols.paths`: dials, listens, probes and shakes hands."""

@@ -1,0 +1,114 @@
+"""The I/O of one attempt, by the dialler, to make a rail of a path."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import trio
+
+from .._runtime.runtime import Runtime
+from ..protocols.control import Step
+from ..protocols.errors import Reason
+from ..protocols.handshake import Refused
+from ..protocols.paths import Path, PathMachine, StartProbe
+from ..protocols.requests import ID_SIZE, JoinAnswer, JoinRequest
+from ..transports.link import Link, LinkError
+from .agreement import Agreement, Dialled
+from .dialler import dial
+from .handshake import LinkHandshake
+
+
+class ProbeTask:
+    """Carries out one `StartProbe` for a `PathDriver`. The machine keeps its deadlines."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        agreement: Agreement,
+        machine: PathMachine,
+        order: StartProbe,
+        act: Callable[[], None],
+    ) -> None:
+        """`act` has the machine's actions carried out."""
+        assert isinstance(agreement.side, Dialled)
+        self._runtime, self._agreement, self._dialled = runtime, agreement, agreement.side
+        self._machine, self.order, self._act = machine, order, act
+        self.step: Step = "connect"
+        self._scope = trio.CancelScope()
+        self._aborted: Reason | None = None
+        self._answer: object = None
+        self._answered = trio.Event()
+
+    def abort(self, reason: Reason) -> None:
+        self._aborted = reason
+        self._scope.cancel()
+
+    def on_answer(self, answer: object) -> None:
+        self._answer = answer
+        self._answered.set()
+
+    async def run(self) -> LinkHandshake:
+        """Raises LinkError or ProtocolError, and `step` says how far it got."""
+        with self._scope:
+            link = await self._connect()
+            try:
+                return await self._join(link)
+            except BaseException:
+                link.close()
+                raise
+        assert self._aborted
+        raise LinkError(self._aborted)
+
+    async def _connect(self) -> Link:
+        path, address = self.order.path, self._dialled.address
+        if path is None:
+            return await dial(self._runtime, address)
+        if self.order.mtu:
+            return await self._negotiate(path, self.order.mtu)
+        port = self.order.port or address.port
+        return await self._runtime.platform.dialled.dial(path.remote.address, port, path.local)
+
+    async def _negotiate(self, path: Path, mtu: int) -> Link:
+        transport = self._runtime.negotiated[path.transport]
+        pending = await transport.open(path.local, path.remote, mtu=mtu, dialler=True)
+        try:
+            self._machine.on_token(self.order.number, pending.token)
+            self._act()
+            await self._answered.wait()
+            if isinstance(self._answer, Reason):
+                raise LinkError(self._answer)
+            await pending.meet(self._answer)
+            return await pending.established()
+        finally:
+            pending.close()
+
+    async def _join(self, link: Link) -> LinkHandshake:
+        order, ticket = self.order, self._agreement.ticket
+        self._enter("probe")
+        handshake = LinkHandshake(self._runtime, link, self._keys())
+        await handshake.begin()
+        if handshake.peer.incarnation != self._agreement.terms.incarnation:
+            link.close()
+            self._machine.on_other_incarnation(order.number, handshake.peer, self._runtime.now())
+            self._act()
+            await trio.sleep_forever()
+        self._enter("mtu" if order.mtu else "join")
+        ends = (order.path.local, order.path.remote) if order.path else None
+        proof = handshake.state.proof(ticket, dialler=True)
+        request = JoinRequest(order.number, ticket[:ID_SIZE], proof, ends)
+        answer = await handshake.request(request.to_wire(), 2 * (order.mtu or 0))
+        if not handshake.is_proof(JoinAnswer.from_wire(answer).proof, ticket, dialler=False):
+            raise Refused(self._machine.wrong_peer(handshake.peer))
+        await handshake.send({})  # the listener cannot know otherwise that its answer crossed
+        return handshake
+
+    def _enter(self, step: Step) -> None:
+        self.step = step
+        self._machine.on_probe_step(self.order.number, step)
+
+    def _keys(self) -> list[bytes]:
+        """The key that has worked. But a peer that has restarted may now have only another."""
+        ours, known = self._runtime.keys, self._dialled.keys
+        if self._machine.table.rails() or not known:
+            return known
+        return [ours[(ours.index(known[0]) + self.order.failures) % len(ours)]]

@@ -1,0 +1,151 @@
+"""A connection's paths as users see them. Each change is announced once."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .._log import log
+from .._runtime.broadcast import Broadcast
+from .._runtime.counters import ByteCounts
+from .._runtime.runtime import Runtime
+from .._statistics import Peer, RailEvent, RailStatistics, State
+from ..protocols.connection import ConnectionCore, RailStatus
+from ..protocols.errors import Reason
+from ..protocols.paths import PathEntry, PathMachine
+
+_PROBING = Reason("rdma_probing", "the RDMA paths are still being probed")
+_STALLED = Reason("stalled", "the peer answers on other rails but not on this one")
+_DRAINED = Reason("drained", "it was drained for maintenance", "Restore it when that is done.")
+_EXPECTED = {"rdma_off", "loopback", "rdma_probing", "returned", "drained"}
+
+_Rails = Mapping[int, RailStatus]
+
+
+@dataclass(slots=True)
+class _History:
+    """Of one path, over the former lives of its rail."""
+
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    announced: tuple[State, str | None] | None = None
+
+
+class RailReporter:
+    """Makes statistics, events and log lines of what the machine and the core know.
+
+    It decides nothing. Its `PathDriver` tells it of changes, and the `Connection` reads it.
+    """
+
+    def __init__(
+        self, runtime: Runtime, peer: Peer, machine: PathMachine, core: ConnectionCore
+    ) -> None:
+        self._runtime, self.peer, self._machine, self._core = runtime, peer, machine, core
+        self.events = Broadcast()
+        self._histories: dict[PathEntry, _History] = {}
+        self._entries: dict[int, PathEntry] = {}  # by rail, until its bytes are counted
+
+    def on_rail_added(self, number: int) -> None:
+        self._entries[number] = self._machine.table.rails()[number]
+
+    def on_rail_gone(self, rail: RailStatus) -> None:
+        entry = self._entries.pop(rail.number)
+        history = self._histories.setdefault(entry, _History())
+        history.bytes_sent += rail.bytes_sent
+        history.bytes_received += rail.bytes_received
+        self._runtime.retired.add(entry.path.local, rail.bytes_sent, rail.bytes_received)
+
+    def count_bytes(self, counts: ByteCounts) -> None:
+        """Add those of the rails that are up."""
+        for number, rail in self._core.rail_statuses().items():
+            counts.add(self._entries[number].path.local, rail.bytes_sent, rail.bytes_received)
+
+    def statistics(self) -> tuple[RailStatistics, ...]:
+        rails = self._core.rail_statuses()
+        return tuple(self._describe(entry, rails) for entry in self._machine.table)
+
+    def why_not_rdma(self) -> Reason:
+        return self._why_not_rdma(self._core.rail_statuses())
+
+    def publish(self, *, quiet: bool) -> None:
+        """Announce whatever has changed, and unless `quiet` log it."""
+        rails, former = self._core.rail_statuses(), self._histories
+        self._histories = {entry: former.get(entry) or _History() for entry in self._machine.table}
+        for entry, history in self._histories.items():
+            if entry.rail is not None and entry.rail not in rails:
+                continue  # it has been dropped, and the event that says why is next
+            state, reason = self._state(entry, rails)
+            before, history.announced = history.announced, (state, reason.code if reason else None)
+            if before == history.announced:
+                continue
+            event = RailEvent(self.peer, self._describe(entry, rails), before and before[0])
+            self.events.publish(event)
+            self._runtime.events.publish(event)
+            if event.previous == "down" and state == "active" and entry.reason:
+                reason = entry.reason  # that it is back matters more than its transport
+            if not quiet:
+                self._log(entry, state, reason, first=before is None)
+
+    def _is_rdma(self, entry: PathEntry) -> bool:
+        return self._runtime.traits[entry.path.transport].remote_write
+
+    def _why_not_rdma(self, rails: _Rails) -> Reason:
+        rdma = list(filter(self._is_rdma, self._machine.table))
+        if self._machine.no_rdma and all(entry.rail is None for entry in rdma):
+            return self._machine.no_rdma
+        states = (self._state(entry, rails) for entry in rdma)
+        return next((reason for state, reason in states if reason and state != "active"), _PROBING)
+
+    def _state(self, entry: PathEntry, rails: _Rails) -> tuple[State, Reason | None]:
+        rail = _rail_of(entry, rails)
+        if rail is None:
+            return "down" if entry.reason else "probing", entry.reason
+        if rail.stalled:
+            return "probing", _STALLED
+        if not rail.carries:
+            return "standby", _DRAINED if rail.drained else entry.reason
+        return "active", entry.reason if self._is_rdma(entry) else self._why_not_rdma(rails)
+
+    def _describe(self, entry: PathEntry, rails: _Rails) -> RailStatistics:
+        end, rail = entry.path.local, _rail_of(entry, rails)
+        history = self._histories.get(entry) or _History()
+        state, reason = self._state(entry, rails)
+        return RailStatistics(
+            transport=end.transport,
+            state=state,
+            device=end.device if end.on_port else None,
+            port=end.port if end.on_port else None,
+            gid_index=end.gid_index,
+            roce=end.roce,
+            vlan=end.vlan,
+            netdev=end.netdev,
+            mtu=entry.mtu,
+            local=end.address,
+            remote=entry.path.remote.address,
+            bytes_sent=history.bytes_sent + (rail.bytes_sent if rail else 0),
+            bytes_received=history.bytes_received + (rail.bytes_received if rail else 0),
+            reason=reason,
+            step=None if rail else entry.step,
+            rtt=rail.rtt if rail else None,
+            rate=rail.rate if rail else None,
+        )
+
+    def _log(self, entry: PathEntry, state: State, reason: Reason | None, *, first: bool) -> None:
+        level = logging.INFO
+        if reason and reason.code not in _EXPECTED:
+            level = self._runtime.repeats.level(reason) if first else logging.WARNING
+        log.log(
+            level,
+            "%s: %s rail to %s (%s) is %s%s",
+            self._runtime.name,
+            entry.path.transport.upper(),
+            self.peer.name,
+            entry.path,
+            state,
+            f": {reason}" if reason else "",
+        )
+
+
+def _rail_of(entry: PathEntry, rails: _Rails) -> RailStatus | None:
+    return None if entry.rail is None else rails.get(entry.rail)

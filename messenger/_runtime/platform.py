@@ -1,0 +1,95 @@
+"""All that a messenger asks of the machine. `messenger.testing` supplies another."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import trio
+
+from ..fabric import devices, scan
+from ..fabric.inventory import Inventory
+from ..protocols.errors import Reason
+from ..transports.link import DialledTransport, NegotiatedTransport
+from ..transports.rdma import Rdma
+from ..transports.tcp import Tcp
+
+
+class Platform(Protocol):
+    """The machine under a `Runtime`: real, or simulated."""
+
+    @property
+    def dialled(self) -> DialledTransport: ...
+
+    def negotiated(
+        self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
+    ) -> list[NegotiatedTransport]:
+        """Make one messenger's other transports. They call `changed` when a device has news."""
+
+    def clock(self) -> float:
+        """Measures work done, for time slices. Deadlines use trio's clock."""
+
+    def random(self, size: int) -> bytes: ...
+
+    async def resolve(self, name: str) -> list[str]:
+        """Its IP addresses, or none."""
+
+    async def scan(self, *, rdma: bool) -> Inventory: ...
+
+    async def rdma_problems(self) -> list[Reason]:
+        """Why it has no RDMA port, if it has none. Cheaper than a scan."""
+
+    async def watch(
+        self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
+    ) -> None:
+        """Report a lost interface by its index, and any other change as None."""
+
+
+class Linux:
+    """The real machine."""
+
+    clock = staticmethod(time.perf_counter)
+    random = staticmethod(os.urandom)
+    dialled = Tcp()
+
+    def negotiated(
+        self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
+    ) -> list[NegotiatedTransport]:
+        return [Rdma(nursery, max_registered=max_registered, on_change=changed)]
+
+    async def resolve(self, name: str) -> list[str]:
+        try:
+            found = await trio.socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            return []
+        return [str(entry[4][0]) for entry in found]
+
+    async def scan(self, *, rdma: bool) -> Inventory:
+        return await trio.to_thread.run_sync(partial(scan.scan, rdma=rdma), abandon_on_cancel=True)
+
+    async def rdma_problems(self) -> list[Reason]:
+        ports, problems = await trio.to_thread.run_sync(devices.read_ports, abandon_on_cancel=True)
+        return [] if ports else problems
+
+    async def watch(
+        self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
+    ) -> None:
+        async with trio.open_nursery() as nursery:
+            await nursery.start(scan.watch, changed)
+            known = _device_names()
+            task_status.started()
+            while True:  # before Linux 6.12, nothing announces a new RDMA device
+                await trio.sleep(1)
+                if known != (known := _device_names()):
+                    changed(None)
+
+
+def _device_names() -> set[str]:
+    try:
+        return set(os.listdir("/sys/class/infiniband"))
+    except OSError:
+        return set()

@@ -1,0 +1,85 @@
+"""What all the connections of one messenger share."""
+
+from __future__ import annotations
+
+import os
+
+import trio
+
+from .._config.settings import Settings
+from .._log import Repeats
+from ..protocols.handshake import FEATURES, Hello, key_of
+from .broadcast import Broadcast
+from .counters import ByteCounts
+from .monitor import HostMonitor
+from .platform import Platform
+from .scheduling import Deferred, Spinner, TimeSlice
+from .timer import Timer
+
+_PINGS_PER_SECOND = 20  # for all idle rails together
+
+
+class Runtime:
+    """One messenger's identity, settings and services. It knows of no connection.
+
+    The `Messenger` makes it, and every layer above may use it.
+    """
+
+    def __init__(
+        self, name: str, settings: Settings, platform: Platform, nursery: trio.Nursery
+    ) -> None:
+        self.name, self.settings, self.platform, self.nursery = name, settings, platform, nursery
+        self.hello = Hello(
+            name=name,
+            incarnation=int.from_bytes(platform.random(8)),
+            features=FEATURES,
+            encrypt=settings.encrypt and bool(settings.secret),
+            require_rdma=settings.rdma == "require",
+            rails_only=settings.fallback == "rails",
+            window=settings.window,
+            max_message_size=settings.max_message_size,
+            max_depth=settings.max_depth,
+            max_elements=settings.max_elements,
+        )
+        self.keys = [key_of(secret) for secret in settings.secret]
+        self.pid = os.getpid()
+
+        self.now = trio.lowlevel.current_clock().current_time
+        self.timer = Timer()
+        self.deferred = Deferred()
+        self.time_slice = TimeSlice(platform.clock)
+        self.spinner = Spinner(platform.clock, settings.spin)
+        self.scratch = memoryview(bytearray(256 << 10))
+        """For reading into. Nothing is left in it across an await."""
+
+        self.monitor = HostMonitor(name, settings, platform, nursery)
+        others = platform.negotiated(nursery, settings.max_registered, self.monitor.suspect)
+        self.negotiated = {each.traits.name: each for each in others}
+        traits = platform.dialled.traits, *(each.traits for each in others)
+        self.traits = {each.name: each for each in traits}
+
+        self.rail_count = 0
+        self.lingering: list[trio.Event] = []
+        """One for each link of an ended connection that has its last record still to deliver."""
+        self.retired = ByteCounts()
+        """Of the rails that have gone."""
+        self.drained: frozenset[str] = frozenset()
+        self.events = Broadcast()
+        self.repeats = Repeats()
+        nursery.start_soon(self.deferred.run)
+        nursery.start_soon(self.timer.run)
+
+    @property
+    def heartbeat(self) -> float:
+        return max(self.settings.heartbeat, self.rail_count / _PINGS_PER_SECOND)
+
+    async def aclose(self) -> None:
+        """Every connection has ended."""
+        try:
+            with trio.CancelScope(shield=True):  # each is brief, by its own deadline
+                for closed in list(self.lingering):
+                    await closed.wait()
+        finally:
+            self.events.close()
+            for transport in self.negotiated.values():
+                transport.close()

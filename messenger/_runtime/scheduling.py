@@ -1,0 +1,111 @@
+"""When to yield to other tasks, when to spin, and when to write.
+
+A trip through trio's scheduler costs several times what a small message does. So every call checks
+for cancellation, but yields only once a time slice is used up; and a task that must wait first
+polls for a moment, as long as that keeps paying.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import trio
+
+from .tasks import WaitQueue
+from .trio_internals import run_queue
+
+_SLICE = 500e-6
+_FREE_MISSES = 6  # a peer that was asleep is slow once or twice, and then spins too
+_MAX_MISSES = _FREE_MISSES + 12
+_WAKE_COST = 20e-6  # about what a spin saves when it finds something
+_MAX_SAVED = 0.01
+_SPIN_BACKOFF = 100  # times as long as the core was lost for
+
+
+class TimeSlice:
+    """How long a messenger's calls may go on without yielding. Any of its tasks may use it."""
+
+    __slots__ = ("clock", "ends")
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.ends = 0.0
+        """Call `yield_now` once `clock()` has passed this."""
+
+    async def yield_now(self) -> None:
+        """Let other tasks run. It cannot be cancelled, so it may follow a commit."""
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        self.renew()
+
+    async def yield_if_over(self) -> None:
+        """`send` and `receive` spell this out, since a coroutine costs more than the test."""
+        if self.clock() > self.ends:
+            await self.yield_now()
+
+    def renew(self) -> None:
+        """The caller has just been through the scheduler."""
+        self.ends = self.clock() + _SLICE
+
+
+class Spinner:
+    """Polls on behalf of a task that is about to sleep, while no other task is ready to run."""
+
+    __slots__ = ("_clock", "_limit", "_misses", "_resume", "_runnable", "_saved", "_skips")
+
+    def __init__(self, clock: Callable[[], float], limit: float) -> None:
+        self._clock, self._limit = clock, limit
+        self._skips = self._misses = 0
+        self._saved, self._resume = _MAX_SAVED, 0.0
+        self._runnable = run_queue()
+
+    def spin(self, poll: Callable[[], bool]) -> bool:
+        """Call `poll` until it finds something, or for as long as is worth it."""
+        if self._skips or not self._limit or self._runnable:
+            self._skips -= self._skips > 0
+            return False
+        clock, found = self._clock, False
+        if (now := clock()) < self._resume:
+            return False
+        give_up = now + self._limit
+        while not found and now < give_up:  # no sched_yield: a busy process would keep the core
+            found, now = poll(), clock()
+        if now < give_up:
+            self._misses -= self._misses > 0
+            self._saved += _WAKE_COST
+        else:
+            self._back_off(now, now - give_up)
+        return found
+
+    def _back_off(self, now: float, overrun: float) -> None:
+        self._misses = min(self._misses + 2, _MAX_MISSES)
+        self._skips = 1 << self._misses >> _FREE_MISSES
+        # A spinner loses its core to a busy process for milliseconds, where a sleeper would
+        # preempt that process. So a few misses can cost more than many finds save.
+        self._saved = min(self._saved, _MAX_SAVED) - overrun
+        if self._saved < 0:
+            self._saved, self._resume = 0.0, now + min(_SPIN_BACKOFF * overrun, 1.0)
+
+
+class Deferred:
+    """Calls that wait for the tasks that are now runnable. The `Runtime` runs it."""
+
+    __slots__ = ("_calls", "_runner")
+
+    def __init__(self) -> None:
+        self._calls: list[Callable[[], None]] = []
+        self._runner = WaitQueue()
+
+    def call_soon(self, function: Callable[[], None]) -> None:
+        self._calls.append(function)
+        self._runner.wake()
+
+    async def run(self) -> None:
+        task = self._runner.join()
+        while True:
+            if self._calls:
+                await trio.lowlevel.checkpoint()
+            else:
+                await self._runner.sleep(task)
+            calls, self._calls = self._calls, []
+            while calls:
+                calls.pop()()

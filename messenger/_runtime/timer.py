@@ -1,0 +1,50 @@
+"""All of a messenger's deadlines, on one task."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable
+
+import trio
+
+Callback = Callable[[], None]
+
+
+class Timer:
+    """Calls each callback at its deadline. The `Runtime` runs it, and any task may set one."""
+
+    def __init__(self) -> None:
+        self._deadlines: dict[Callback, float] = {}
+        self._heap: list[tuple[float, int, Callback]] = []  # stale entries are skipped
+        self._order = itertools.count()
+        self._scope = trio.CancelScope()
+        self._wakes_at = -math.inf
+
+    def set(self, callback: Callback, deadline: float) -> None:
+        """Call it once, at this deadline and no former one. Infinity is never."""
+        if deadline == math.inf:
+            self._deadlines.pop(callback, None)
+        elif self._deadlines.get(callback) != deadline:
+            self._deadlines[callback] = deadline
+            heapq.heappush(self._heap, (deadline, next(self._order), callback))
+            if deadline < self._wakes_at:
+                self._scope.deadline = self._wakes_at = deadline
+        if len(self._heap) > 2 * len(self._deadlines) + 16:  # stale entries keep their owners alive
+            self._heap[:] = sorted(e for e in self._heap if self._deadlines.get(e[2]) == e[0])
+
+    async def run(self) -> None:
+        heap = self._heap
+        while True:
+            self._wakes_at = heap[0][0] if heap else math.inf
+            with trio.CancelScope(deadline=self._wakes_at) as self._scope:
+                await trio.sleep_forever()
+            self._wakes_at, now = -math.inf, trio.current_time()
+            for _ in range(100):  # then let other tasks run
+                if not heap or heap[0][0] > now:
+                    break
+                deadline, _, callback = heapq.heappop(heap)
+                if self._deadlines.get(callback) == deadline:
+                    del self._deadlines[callback]
+                    callback()

@@ -1,0 +1,88 @@
+"""What a messenger sees of a simulated host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import trio
+
+from ..fabric.inventory import GidRow, Interface, Inventory, Port
+from ..protocols.errors import Reason
+from ..transports.link import NegotiatedTransport
+from ._links import Nic
+from ._transports import Network, SimulatedRdma, SimulatedTcp
+
+_NO_DEVICE = Reason("no_device", "this simulated host has no RDMA device")
+
+
+class SimulatedPlatform:
+    """The `Platform` of every messenger on one `Host`."""
+
+    def __init__(self, network: Network, name: str, rdma: Sequence[bool], rate: float) -> None:
+        """Join the network, with a card for each item of `rdma`."""
+        self._network, self.name = network, name
+        number = len(network.addresses) + 1
+        self.nics = tuple(
+            Nic(index, f"10.{index}.{number >> 8}.{number & 255}", has, rate, self._on_link_change)
+            for index, has in enumerate(rdma)
+        )
+        network.addresses[name] = self.nics[0].address
+        network.nics.update((nic.address, nic) for nic in self.nics)
+        self.dialled = SimulatedTcp(network, name, self.nics)
+        self._watchers: list[Callable[[int | None], None]] = []
+        self._work = 0.0
+
+    def negotiated(
+        self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
+    ) -> list[NegotiatedTransport]:
+        return [SimulatedRdma(self._network)]
+
+    def clock(self) -> float:
+        self._work += 10e-6
+        return self._work
+
+    def random(self, size: int) -> bytes:
+        return self._network.random.randbytes(size)
+
+    async def resolve(self, name: str) -> list[str]:
+        return [self._network.resolve(name)]
+
+    async def scan(self, *, rdma: bool) -> Inventory:
+        await trio.sleep(0.001)
+        interfaces = tuple(
+            Interface(nic.name, up=nic.up, addresses=(f"{nic.address}/16",), index=number)
+            for number, nic in enumerate(self.nics, 1)
+        )
+        ports = tuple(
+            Port(
+                nic.device,
+                active=nic.up,
+                gids=(GidRow(1, f"::ffff:{nic.address}", netdev=nic.name),),
+            )
+            for nic in self.nics
+            if nic.device and rdma
+        )
+        return Inventory(interfaces, ports, () if ports else (_NO_DEVICE,), self.name)
+
+    async def rdma_problems(self) -> list[Reason]:
+        return list((await self.scan(rdma=True)).problems)
+
+    async def watch(
+        self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
+    ) -> None:
+        self._watchers.append(changed)
+        try:
+            task_status.started()
+            await trio.sleep_forever()
+        finally:
+            self._watchers.remove(changed)
+
+    def _on_link_change(self, nic: Nic) -> None:
+        for changed in self._watchers:
+            changed(None if nic.up else nic.network + 1)
+
+    def lose_power(self) -> None:
+        for nic in self.nics:
+            for link in list(nic.links):
+                link.vanish()
+        self.dialled.listeners.clear()

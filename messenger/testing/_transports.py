@@ -1,0 +1,146 @@
+"""Simulated TCP and RDMA: how their links come to be."""
+
+from __future__ import annotations
+
+import errno
+import math
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import trio
+
+from ..protocols.endpoint import Endpoint
+from ..protocols.errors import Reason
+from ..transports.link import Link, LinkError, LinkListener, PendingLink, StreamLink
+from ..transports.traits import RDMA, TCP
+from ._links import Nic, QueuePair, Socket, is_lossy
+
+_Listeners = dict[tuple[str, int], "SimulatedListener"]
+
+
+@dataclass(slots=True)
+class Network:
+    """What the hosts of one `Fabric` share."""
+
+    random: Random
+    latency: float
+    addresses: dict[str, str] = field(default_factory=dict)
+    """Of each host's first card, by the host's name."""
+    nics: dict[str, Nic] = field(default_factory=dict)
+    listeners: dict[str, _Listeners] = field(default_factory=dict)
+    """Each host's, under each of its addresses."""
+    queue_pairs: dict[int, QueuePair] = field(default_factory=dict)
+    """Those that have yet to meet their other ends."""
+
+    def resolve(self, name: str) -> str:
+        return self.addresses.get(name, name)
+
+
+class SimulatedListener(LinkListener):
+    def __init__(self, table: _Listeners, address: tuple[str, int]) -> None:
+        self._table, self.address = table, address
+        self.incoming, self._waiting = trio.open_memory_channel[StreamLink](math.inf)
+        table[address] = self
+
+    async def accept(self) -> StreamLink:
+        return await self._waiting.receive()
+
+    def close(self) -> None:
+        if self._table.get(self.address) is self:
+            del self._table[self.address]
+        while self._waiting.statistics().current_buffer_used:
+            self._waiting.receive_nowait().close()
+        self._waiting.close()
+
+
+class SimulatedTcp:
+    """The `DialledTransport` of one simulated host."""
+
+    traits = TCP
+
+    def __init__(self, network: Network, name: str, nics: tuple[Nic, ...]) -> None:
+        self._network, self._name, self._nics = network, name, nics
+        self.listeners: _Listeners = {}
+        self._ports = 32767
+        network.listeners.update((nic.address, self.listeners) for nic in nics)
+
+    async def listen(self, host: str, port: int) -> LinkListener:
+        host = self._network.resolve(host)
+        if host != "0.0.0.0" and all(nic.address != host for nic in self._nics):
+            raise OSError(errno.EADDRNOTAVAIL, f"simulated host {self._name} has no such address")
+        if not port:
+            port = self._ports = self._ports + 1
+        if any(port == taken and "0.0.0.0" in (host, ip) for ip, taken in self.listeners) or (
+            (host, port) in self.listeners
+        ):
+            raise OSError(errno.EADDRINUSE, "Address already in use")
+        return SimulatedListener(self.listeners, (host, port))
+
+    async def dial(self, host: str, port: int, via: Endpoint | None = None) -> StreamLink:
+        network = self._network
+        host = network.resolve(self._name if host == "0.0.0.0" else host)
+        if host not in network.nics:
+            raise LinkError(Reason("unknown_host", f"no simulated host has the address {host}"))
+        target, listeners = network.nics[host], network.listeners[host]
+        source = self._nics[target.network]
+        await trio.sleep(2 * network.latency)
+        if not source.up:
+            raise LinkError(Reason("no_route", f"{source.name} is down"))
+        while is_lossy(source, target) or is_lossy(target, source):  # noqa: ASYNC110
+            await trio.sleep(1)  # as TCP repeats its SYN
+        listener = listeners.get((host, port)) or listeners.get(("0.0.0.0", port))
+        if listener is None:
+            raise LinkError(Reason("refused", f"nothing listens on {host} port {port}"))
+        ours, theirs = (Socket(nic, network.latency, network.random) for nic in (source, target))
+        ours.peer, theirs.peer = theirs, ours
+        ours.local = theirs.remote = source.address, 0
+        ours.remote = theirs.local = host, port
+        listener.incoming.send_nowait(theirs)
+        return ours
+
+
+class SimulatedRdma:
+    """The `NegotiatedTransport` of one simulated messenger."""
+
+    traits = RDMA
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    async def open(
+        self, local: Endpoint, remote: Endpoint, *, mtu: int, dialler: bool
+    ) -> PendingLink:
+        await trio.lowlevel.checkpoint()
+        return _PendingQueuePair(self._network, local.address, mtu)
+
+    def close(self) -> None:
+        """Each queue pair frees itself."""
+
+
+class _PendingQueuePair:
+    def __init__(self, network: Network, address: str, mtu: int) -> None:
+        self._unmet = network.queue_pairs
+        self._end = end = QueuePair(network.nics[address], network.latency, network.random)
+        end.peer, end.mtu = end, mtu
+        self.token: dict[str, Any] = {"number": network.random.getrandbits(63)}
+        self._owned = True
+        self._unmet[self.token["number"]] = end
+
+    async def meet(self, token: object) -> None:
+        await trio.lowlevel.checkpoint()
+        if self._end.peer is self._end:  # the listener joins both
+            number = token.get("number") if isinstance(token, dict) else None
+            other = self._unmet.get(number) if isinstance(number, int) else None
+            if other is None:
+                raise LinkError(Reason("rdma_error", "the other queue pair has gone"))
+            self._end.peer, other.peer = other, self._end
+
+    async def established(self) -> Link:
+        self._owned = False
+        return self._end
+
+    def close(self) -> None:
+        self._unmet.pop(self.token["number"], None)
+        if self._owned:
+            self._end.close()

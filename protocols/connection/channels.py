@@ -1,0 +1,256 @@
+"""A connection's channels, and what each frame does to them.
+
+Frames arrive here once and in order. The dialler numbers its channels 1, 3, 5 and the listener
+2, 4, 6. A channel is *active* until both halves are finished, and late frames for it are ignored.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from .. import frames
+from ..errors import ProtocolError, Reason, printable
+from ..frames import BATCH, FRAME, MAX_INLINE, OPEN, frame
+from ..records import Body
+from .events import ChannelFinished, ChannelOpened, ChannelReady, Event
+from .inbound import Inbound
+from .outbound import Outbound
+from .outputs import ChannelStatus
+from .reassembly import Reassembly
+from .scheduler import Scheduler
+
+CHANNEL_CLOSED = Reason("channel_closed", "the peer closed the channel")
+_MAX_URGENT = 250_000
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    window: int
+    max_message_size: int
+    max_channels: int
+    channel_backlog: int
+
+
+class ChannelCore:
+    """Both halves of one channel."""
+
+    __slots__ = ("inbound", "number", "outbound", "ready")
+
+    def __init__(self, number: int, outbound: Outbound, inbound: Inbound) -> None:
+        self.number, self.outbound, self.inbound = number, outbound, inbound
+        self.ready = ChannelReady(number)  # made once, since each frame queues it
+
+    def status(self) -> ChannelStatus:
+        outbound, inbound = self.outbound, self.inbound
+        return ChannelStatus(
+            outbound.state,
+            inbound.state,
+            outbound.stop_reason,
+            inbound.failure,
+            outbound.sent,
+            outbound.acknowledged,
+            outbound.finished,
+            outbound.credit,
+        )
+
+
+class ChannelTable:
+    """Opens, closes and forgets channels, and hands each frame to its own. For the core alone."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        scheduler: Scheduler,
+        reassembly: Reassembly,
+        events: deque[Event],
+        *,
+        dialler: bool,
+    ) -> None:
+        self._limits, self._scheduler, self._reassembly = limits, scheduler, reassembly
+        self._events = events
+        self.sizes = frames.Sizes.within(limits.window, limits.max_message_size)
+        self.active: dict[int, ChannelCore] = {}
+        self.held: dict[int, ChannelCore] = {}
+        """Those that the user may still ask about, active or not."""
+        self.backlog = 0
+        """Channels that the peer opened, and the user has not accepted."""
+        self.lingering: dict[Inbound, None] = {}
+        """Those with a large message that waits for a receiver's buffer."""
+        self._accepting = True
+        self._next_ours, self._next_theirs = (1, 2) if dialler else (2, 1)
+
+    def open(self, name: str, priority: int) -> int | Reason:
+        if refusal := self._excess():
+            return refusal
+        number = self._next_ours
+        self._next_ours += 2
+        self.held[number] = self._add(number, priority)
+        self._scheduler.urgent.append(frame(OPEN, number, name, priority))
+        return number
+
+    def _add(self, number: int, priority: int) -> ChannelCore:
+        urgent = self._scheduler.urgent
+        outbound = Outbound(number, priority, self.sizes, urgent, self._events)
+        inbound = Inbound(number, self._limits.window, self._reassembly, urgent)
+        channel = self.active[number] = ChannelCore(number, outbound, inbound)
+        return channel
+
+    def _excess(self) -> Reason | None:
+        if len(self.active) < self._limits.max_channels:
+            return None
+        detail = f"the connection already has {len(self.active)} channels"
+        return Reason("too_many_channels", detail, "Close some, or raise max_channels.")
+
+    def close(self, channel: ChannelCore, failure: Reason | None = None) -> None:
+        """Discard unread input, and end the output: cleanly, unless there is a failure."""
+        if channel.number not in self.active:
+            return channel.inbound.discard()
+        # The end is queued first, but STOP is urgent and may overtake it.
+        if failure:
+            channel.outbound.reset(failure)
+        else:
+            channel.outbound.end()
+        channel.inbound.stop(failure or CHANNEL_CLOSED)
+        channel.inbound.discard()
+        return self.on_change(channel)
+
+    def close_all(self) -> None:
+        """Close every channel, and from now on each that the peer opens."""
+        self._accepting = False
+        for channel in list(self.active.values()):
+            self.close(channel)
+
+    def on_change(self, channel: ChannelCore) -> None:
+        """Schedule whatever an active channel has queued, and tell the driver."""
+        outbound = channel.outbound
+        if not outbound.scheduled and outbound.has_frames:
+            self._scheduler.add_frames(outbound)
+        self._events.append(channel.ready)
+        if outbound.finished and channel.inbound.finished:
+            del self.active[channel.number]
+            self._events.append(ChannelFinished(channel.number))
+
+    def abandon(self, reason: Reason, *, clean: bool, discard: bool) -> None:
+        """The connection has ended. With `discard`, what has arrived cannot be received either."""
+        self._reassembly.clear()
+        for channel in self.active.values():
+            channel.outbound.abandon(reason)
+            if clean:
+                channel.inbound.on_eof()
+            channel.inbound.stop(reason)
+            if discard:
+                channel.inbound.discard()
+            self._events += channel.ready, ChannelFinished(channel.number)
+        self.active.clear()
+        self.lingering.clear()
+        self._scheduler.clear()
+
+    def expire_lingering(self, now: float) -> None:
+        for inbound in [each for each in self.lingering if each.linger_until <= now]:
+            del self.lingering[inbound]
+            inbound.stop_lingering()
+
+    def on_chunk(self, rail: int, grant: int, unit: int, size: int, body: Body | None) -> None:
+        if block := self._reassembly.land(rail, grant, unit, size, body):
+            channel = self.active[block.channel]
+            channel.inbound.on_block(block)
+            self.on_change(channel)
+
+    def on_segment(self, segment: Body) -> None:
+        end, size = 0, len(segment)
+        while end < size:
+            start = end + FRAME.size
+            if start > size:
+                raise ProtocolError("a segment ends inside a frame's header")
+            kind, number, length = FRAME.unpack_from(segment, end)
+            end = start + length
+            if end > size or length > MAX_INLINE:
+                raise ProtocolError("a frame overruns its segment or the limit")
+            channel = self.active.get(number)
+            if channel is None:
+                self._on_inactive(kind, number, segment[start:end])
+            elif kind < BATCH:
+                channel.inbound.on_message(bytes(segment[start:end]), kind)
+                self._events.append(channel.ready)
+            else:
+                self._on_frame(channel, kind, frames.unpack(segment[start:end]))
+                self.on_change(channel)
+        if len(self._scheduler.urgent) > _MAX_URGENT:
+            raise ProtocolError("the peer asks for answers and does not read them")
+
+    def _on_frame(self, channel: ChannelCore, kind: int, fields: Any) -> None:
+        inbound, outbound = channel.inbound, channel.outbound
+        match kind, fields:
+            case 2 | 3, _:
+                inbound.on_batch(fields, kind - BATCH)
+            case frames.ANNOUNCE, [int(number), frames.RAW | frames.PACKED as how, list(sizes), *_]:
+                self._check_sizes(sizes, frames.MAX_PARTS if how else 1)
+                inbound.on_announce(number, how, sizes)
+                if inbound.linger_until:
+                    self.lingering[inbound] = None
+            case frames.GRANT, [int(number), int(message), list(loans), *_] if number > 0:
+                outbound.on_grant(number, message, dict(map(_parse_loan, loans)))
+                if len(outbound.uncut) == 1:
+                    self._scheduler.add_chunks(outbound)
+            case frames.DONE, [int(number), *_]:
+                outbound.on_done(number)
+            case frames.CREDIT, [int(consumed), *_]:
+                outbound.on_credit(consumed)
+            case frames.WANT, [int(consumed), *_]:
+                inbound.on_want(consumed)
+            case frames.EOF, list():
+                inbound.on_eof()
+            case frames.RESET, [reason, *_]:
+                inbound.stop(Reason.from_wire(reason))
+            case frames.STOP, [reason, *_]:
+                outbound.on_stop(Reason.from_wire(reason))
+            case _:
+                raise ProtocolError(f"the peer sent a malformed frame of kind {kind}")
+
+    def _check_sizes(self, sizes: list[Any], most: int) -> None:
+        if not 0 < len(sizes) <= most or any(type(size) is not int or size < 1 for size in sizes):
+            raise ProtocolError("the peer announced a malformed message")
+        if (total := sum(sizes)) > self.sizes.max_message:
+            raise ProtocolError(f"the peer announced {total} bytes, over max_message_size")
+        # Each part costs us an object, which only large parts pay for.
+        if total <= self.sizes.max_inline or any(size < MAX_INLINE for size in sizes[1:]):
+            raise ProtocolError("the peer announced what it should have sent inline")
+
+    def _on_inactive(self, kind: int, number: int, payload: Body) -> None:
+        if kind == OPEN and number == self._next_theirs:
+            self._next_theirs += 2
+            match frames.unpack(payload):
+                case [str(name), int(priority), *_]:
+                    self._on_open(number, printable(name, 255), priority)
+                case _:
+                    raise ProtocolError("the peer opened a malformed channel")
+            return
+        ours = number % 2 == self._next_ours % 2
+        if kind == OPEN or not 0 < number < (self._next_ours if ours else self._next_theirs):
+            raise ProtocolError(f"the peer used channel {number} out of turn")
+
+    def _on_open(self, number: int, name: str, priority: int) -> None:
+        refusal = self._excess()
+        if not refusal and self.backlog >= self._limits.channel_backlog:
+            detail = f"the peer has {self.backlog} channels that it has not accepted"
+            refusal = Reason("backlog_full", detail, "Accept them there, or raise channel_backlog.")
+        if refusal:
+            self._scheduler.urgent.append(frame(frames.STOP, number, refusal.to_wire()))
+            self._scheduler.urgent.append(frame(frames.RESET, number, refusal.to_wire()))
+        elif self._accepting:
+            self.held[number] = self._add(number, priority)
+            self.backlog += 1
+            self._events.append(ChannelOpened(number, name, priority))
+        else:
+            self.close(self._add(number, priority))
+
+
+def _parse_loan(loan: object) -> tuple[int, tuple[int, int]]:
+    match loan:
+        case [int(rail), int(address), int(key), *_] if (
+            0 <= address < 1 << 63 and 0 <= key < 1 << 32
+        ):
+            return rail, (address, key)
+    raise ProtocolError("the peer sent a malformed loan")

@@ -1,0 +1,635 @@
+"""One end of a connection: delivery over any number of rails.
+
+Sequence numbers, acknowledgements and credit belong here, never to a rail. Everything sent stays in
+one rail's ledger until the peer confirms it. When a rail stalls or dies, what it held goes back in
+the queue, and the receiver drops what it has seen. That one rule is striping, failover, fallback
+and resumption.
+
+Segments and control messages are numbered apart, so that a rail can be negotiated over TCP while
+payload waits for RDMA.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Container
+from functools import partial
+
+from .. import control, frames
+from ..errors import ProtocolError, Reason
+from ..frames import UNIT
+from ..records import (
+    ACK,
+    CHUNK,
+    CONTROL,
+    END,
+    PING,
+    PLACED,
+    SEGMENT,
+    Body,
+    ChecksumSeal,
+    Cipher,
+    CipherSeal,
+    Damaged,
+    Seal,
+)
+from ..transport import Traits
+from . import health
+from .channels import ChannelTable, Limits
+from .events import ControlReceived, Ended, Event, RailDropped, RailsChanged
+from .health import Health, Timeouts
+from .outbound import Chunk
+from .outputs import ChannelStatus, Head, LastRecord, Message, RailStatus, Record, Release, Write
+from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Rail, Retransmittable, quickest
+from .reader import RecordReader
+from .reassembly import Reassembly
+from .scheduler import Scheduler, Segment
+from .sequence import HOLDING_COST, SEND_AHEAD, Sequencer
+from .states import CONNECTION, ConnectionState, Trigger, advance
+
+CLOSED = Reason("closed", "the connection was closed")
+_TICK = 0.02
+_SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of chunks
+_MAX_HEARTBEAT = 60.0
+_SUSPENDED = 5.0
+
+
+class _Control(Retransmittable):
+    __slots__ = ("body", "number")
+
+    def __init__(self, number: int, body: bytes) -> None:
+        self.number, self.body, self.size, self.arrived = number, body, len(body), False
+
+
+class ConnectionCore:
+    """The protocol state of one connection. It does no I/O, reads no clock and calls nothing back.
+
+    Rails and channels are integers. A `Channel` makes the calls that name its channel, and the
+    `ConnectionDriver` makes the rest. `now` never goes back.
+
+    After any call that changes something, the driver takes `next_event` until that gives None,
+    then `next_record` likewise, and arranges to call `tick` at `deadline`. After `try_send`,
+    `open_channel` and `close_channel` it may put that off, so that more can join the record. After
+    `receive_data` it may not: memory that was lent must be taken back before it is received.
+
+    Attributes are for reading only.
+    """
+
+    def __init__(
+        self, limits: Limits, timeouts: Timeouts, scratch: memoryview, *, dialler: bool
+    ) -> None:
+        """`scratch` is read into and emptied within each call, so connections may share it."""
+        self.state = ConnectionState.OPEN
+        self.reason: Reason | None = None
+        """Why it ended."""
+        self.heard = False
+        """Whether the peer has shown that it has its end of the connection."""
+        self.deadline = math.inf
+        self.has_urgent = False
+        """Whether receiving has queued credit or a grant, for which the peer may be waiting."""
+
+        self._timeouts, self._scratch, self._dialler = timeouts, scratch, dialler
+        self._events: deque[Event] = deque()
+        self._scheduler = scheduler = Scheduler()
+        self._urgent = scheduler.urgent
+        self._reassembly = Reassembly(scheduler.urgent, self._events)
+        self._channels = ChannelTable(
+            limits, scheduler, self._reassembly, self._events, dialler=dialler
+        )
+        self._held = self._channels.held
+        self.max_inline = self._channels.sizes.max_inline
+        """The largest message that is copied into a segment, and not announced."""
+
+        self._rails: dict[int, Rail] = {}
+        self._carriers: list[Rail] = []  # the rails that carry payload now
+        self._signals: dict[Rail, int] = {}  # PING or ACK, for each rail that is due one
+
+        self._numbered = 0
+        self._unacknowledged: deque[Segment] = deque()
+        self._ahead = 0
+        self._segments_in = Sequencer()
+        self._resend: deque[Segment | Chunk] = deque()
+        self._sources = 0
+        self._controls_numbered = 0
+        self._controls: deque[_Control] = deque()
+        self._controls_in = Sequencer()
+
+        self._busy = False
+        self._heartbeat = self._peer_heartbeat = timeouts.heartbeat  # the longer is used
+        self._unserved_since: float | None = None  # while no rail may carry payload
+        self._last_loss: Reason | None = None
+
+    # Messages
+
+    def try_send(
+        self, channel: int, message: bytes | list[memoryview], kind: int, tag: int
+    ) -> bool:
+        """Commit a message of `kind` RAW or PACKED. False means no room, or that it never will go.
+
+        Parts that add up to more than `max_inline` are read until the peer holds them. Unless
+        `tag` is 0, `MessageReleased` then says so.
+        """
+        outbound = self._held[channel].outbound
+        if not outbound.push(message, kind, tag):
+            return False
+        if not outbound.scheduled:
+            self._scheduler.add_frames(outbound)
+        return True
+
+    def has_room(self, channel: int, size: int) -> bool:
+        """Whether `try_send` would commit that many bytes. If not, wait for `ChannelReady`."""
+        return self._held[channel].outbound.has_room(size)
+
+    def try_receive(self, channel: int, into: memoryview | None) -> Message | None:
+        """Take the next message, if it is whole. Then look at `has_urgent`.
+
+        A large raw message that has not begun to cross lands in `into`, and is returned as b"".
+        Whoever gives a buffer must end with `release_buffer`.
+        """
+        message = self._held[channel].inbound.take(into)
+        if self._urgent:
+            self.has_urgent = True
+        return message
+
+    def peek(self, channel: int) -> Head | None:
+        """Describe the next message, whole or not."""
+        return self._held[channel].inbound.peek()
+
+    def unread(self, channel: int) -> int:
+        """How many messages have arrived or been announced, and not been received."""
+        return len(self._held[channel].inbound.inbox)
+
+    def release_buffer(self, channel: int, now: float, *, force: bool) -> Release:
+        """Stop using the buffer that `try_receive` was given, losing nothing. Call until DONE.
+
+        `force` ends its loans though the peer may be writing, which would break that rail.
+        """
+        step = self._held[channel].inbound.release_buffer(now, force=force)
+        self.has_urgent = bool(self._urgent)
+        return step
+
+    def lend(self, block: int, loans: list[tuple[int, int, int]]) -> bool:
+        """Answer `LoanWanted` with each rail, address and key. If False, take them back now."""
+        return self._reassembly.lend(block, loans)
+
+    # Channels
+
+    def open_channel(self, name: str, priority: int) -> int | Reason:
+        """Make a channel, or say why not."""
+        return self.reason or self._channels.open(name, priority)
+
+    def accept_channel(self) -> None:
+        """The user has taken one of those that the peer opened, which makes room for another."""
+        self._channels.backlog -= 1
+
+    def end_channel(self, channel: int) -> None:
+        """End sending, after what was sent."""
+        if active := self._channels.active.get(channel):
+            active.outbound.end()
+            self._channels.on_change(active)
+
+    def close_channel(self, channel: int, failure: Reason | None = None) -> None:
+        """Discard unread input, and end sending: cleanly, unless there is a failure."""
+        self._channels.close(self._held[channel], failure)
+
+    def forget_channel(self, channel: int) -> None:
+        """No call will name it again. Safe at any instant, even from a finalizer."""
+        self._held.pop(channel, None)
+
+    def channel_status(self, channel: int) -> ChannelStatus:
+        return self._held[channel].status()
+
+    def watch_channel(self, channel: int) -> None:
+        """From now on, give `ChannelReady` when the peer acknowledges its messages."""
+        self._held[channel].outbound.watched = True
+
+    def count_channels(self) -> int:
+        return len(self._channels.active)
+
+    # Closing
+
+    def close(self) -> None:
+        """Close every channel, and each that the peer opens from now on."""
+        self.state = advance(CONNECTION, self.state, Trigger.CLOSE)
+        self._channels.close_all()
+
+    def finish_close(self) -> None:
+        """All is delivered, so ask the peer to end the connection."""
+        self.state = advance(CONNECTION, self.state, Trigger.EOF)
+        self.send_control(control.Close())
+
+    def end(self, reason: Reason, now: float, *, abort: bool = False) -> None:
+        """End the connection now. With `abort`, also close it and its channels to the user."""
+        self.state = advance(CONNECTION, self.state, Trigger.ABORT if abort else Trigger.STOP)
+        if self.reason:
+            return
+        self.reason, self.deadline, self._unserved_since = reason, math.inf, None
+        body, last = frames.pack(reason.to_wire()), []
+        for rail in self._rails.values():
+            data = b"".join(self._record(rail, END, 0, body, None, now)[1:3])
+            last.append(LastRecord(self._status(rail), data, rail.in_flight > ACK_EVERY))
+            rail.flight.clear()
+            rail.dropped = True
+        self._channels.abandon(reason, clean=reason.code == CLOSED.code, discard=abort)
+        for queue in self._unacknowledged, self._resend, self._controls, self._signals:
+            queue.clear()
+        self._segments_in, self._controls_in = Sequencer(), Sequencer()
+        self._rails, self._carriers = {}, []
+        self._events.append(Ended(reason, tuple(last)))
+
+    def peer_hung_up(self) -> bool:
+        """Whether there is no rail because the peer's host closed the last: it has likely died."""
+        return not self._rails and bool(self._last_loss and self._last_loss.code == "link_reset")
+
+    # Rails. One that has been dropped may still be named, to no effect.
+
+    def add_rail(
+        self,
+        number: int,
+        traits: Traits,
+        rank: int | None,
+        now: float,
+        *,
+        ciphers: tuple[Cipher, Cipher] | None = None,
+        rtt: float,
+        wire_rtt: float = math.inf,
+    ) -> None:
+        """Add a rail to a connection that has not ended. With no rank it never carries payload."""
+        assert not self.reason and number not in self._rails
+        seal = Seal()
+        if ciphers:
+            seal = CipherSeal(*ciphers)
+        elif traits.needs_checksum:
+            seal = ChecksumSeal()
+        reader = RecordReader(seal, self._scratch, self._reassembly.place)
+        rail = Rail(number, traits, rank, seal, reader, rtt=rtt, wire_rtt=wire_rtt)
+        self._rails[number], self._signals[rail] = rail, PING
+        self._reroute(now)
+
+    def drop_rail(self, number: int, reason: Reason, now: float) -> None:
+        if rail := self._rails.get(number):
+            self.send_control(control.RailDown(number, reason))
+            self._drop(rail, reason, now)
+
+    def drain_rail(self, number: int, drained: bool, now: float) -> None:
+        if rail := self._rails.get(number):
+            rail.drained = drained
+            self._reroute(now)
+
+    def block_rail(self, number: int, blocked: bool) -> None:
+        """Give no record for it while its link has yet to take the whole of the last."""
+        if rail := self._rails.get(number):
+            rail.blocked = blocked
+
+    def rail_statuses(self) -> dict[int, RailStatus]:
+        return {number: self._status(rail) for number, rail in self._rails.items()}
+
+    def waiting_rails(self) -> list[int]:
+        """Those on which the peer has yet to confirm something."""
+        return [number for number, rail in self._rails.items() if rail.flight]
+
+    def _status(self, rail: Rail) -> RailStatus:
+        return RailStatus(
+            number=rail.number,
+            carries=rail in self._carriers,
+            stalled=rail.stalled is not None,
+            drained=rail.drained,
+            bytes_sent=rail.bytes_sent,
+            bytes_received=rail.bytes_received,
+            rtt=rail.rtt,
+            rate=rail.rate if rail.timed_at else None,
+            answered=rail.answered,
+        )
+
+    def _drop(self, rail: Rail, reason: Reason, now: float) -> None:
+        del self._rails[rail.number]
+        rail.dropped = True
+        self._signals.pop(rail, None)
+        self._requeue(rail)
+        rail.flight.clear()
+        self._last_loss = reason
+        self._events.append(RailDropped(self._status(rail), reason))
+        self._reroute(now)
+
+    def _stall(self, rail: Rail, now: float) -> None:
+        if rail.stalled is None:
+            rail.stalled = now
+            self._requeue(rail)
+            self._signals[rail] = PING
+            self._reroute(now)
+
+    def _requeue(self, rail: Rail) -> None:
+        for item, _, _ in reversed(rail.flight):
+            if isinstance(item, _Control):
+                self._controls.appendleft(item)
+            elif isinstance(item, Segment | Chunk):
+                self._resend.appendleft(item)
+
+    def _reroute(self, now: float) -> None:
+        """Choose the carriers again."""
+        allowed = [rail for rail in self._rails.values() if rail.rank is not None]
+        healthy = [rail for rail in allowed if rail.stalled is None]
+        best = min(((rail.drained, rail.rank) for rail in healthy), default=None)
+        self._carriers = [rail for rail in healthy if (rail.drained, rail.rank) == best]
+        self._reassembly.writable = tuple(rail.number for rail in self._carriers if rail.writable)
+        self._events.append(RailsChanged())
+        self._tick_soon(now)
+        if allowed:
+            self._unserved_since = None
+        elif self._unserved_since is None and self._last_loss:
+            self._unserved_since = now
+            if not self._timeouts.reconnect:
+                self._give_up(now)
+
+    # Output
+
+    def next_event(self) -> Event | None:
+        return self._events.popleft() if self._events else None
+
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    def send_control(self, message: control.Message) -> None:
+        """Send it once, in order, and over any rail at all."""
+        if not self.reason:
+            self._controls_numbered += 1
+            self._controls.append(_Control(self._controls_numbered, control.encode(message)))
+
+    def ping(self) -> None:
+        """Make sure that every rail has something for the peer to confirm."""
+        self._signals.update((rail, PING) for rail in self._rails.values() if not rail.flight)
+
+    def request_acknowledgement(self) -> None:
+        """Have the peer confirm at once the records that have been taken so far."""
+        for rail in self._rails.values():
+            if rail.flight and rail.flight[-1][0] is not None:
+                self._signals[rail] = PING
+
+    def next_record(self, now: float) -> Record | None:
+        """Take the next record for a rail that is not blocked. It queues no event."""
+        if (self._controls or self._resend) and (record := self._next_queued(now)):
+            return record
+        scheduler = self._scheduler
+        chunk_is_next = bool(scheduler.with_chunks) and scheduler.chunk_is_next()
+        if (self._urgent or (scheduler.with_frames and not chunk_is_next)) and (
+            self._ahead < SEND_AHEAD and (rail := self._rail_for_segment())
+        ):
+            self._numbered = number = self._numbered + 1
+            self._unacknowledged.append(segment := scheduler.take_segment(number, chunk_is_next))
+            self._ahead += segment.size + HOLDING_COST
+            rail.bytes_sent += segment.size
+            return self._record(rail, SEGMENT, number, segment.body, segment, now)
+        if chunk_is_next and (rail := quickest(self._carriers, 0, 0)):
+            chunk = scheduler.take_chunk(rail.chunk_size)
+            number, head, body, _ = self._chunk_record(rail, chunk, now)
+            return number, head, body, self._write_for(rail, chunk)
+        if self._signals:
+            for rail, kind in self._signals.items():
+                if not rail.blocked:
+                    del self._signals[rail]
+                    return self._record(rail, kind, int(self._heartbeat * 1000), b"", None, now)
+        self.has_urgent = False
+        return None
+
+    def _rail_for_segment(self) -> Rail | None:
+        if len(self._carriers) != 1:
+            return quickest(self._carriers, self._scheduler.next_size(), _SEGMENT_SLACK)
+        rail = self._carriers[0]
+        return None if rail.blocked or rail.in_flight >= rail.window + _SEGMENT_SLACK else rail
+
+    def _next_queued(self, now: float) -> Record | None:
+        if self._controls:
+            free = [r for r in self._rails.values() if not r.blocked and r.stalled is None]
+            # The rail that answered last is the likeliest to be alive.
+            if rail := max(free, key=lambda rail: rail.answered, default=None):
+                message = self._controls.popleft()
+                return self._record(rail, CONTROL, message.number, message.body, message, now)
+        while self._resend:
+            item = self._resend[0]
+            if item.arrived or (isinstance(item, Chunk) and item.grant.view is None):
+                self._resend.popleft()
+                continue
+            # Extra slack, or new segments would take each opening while all wait for this one.
+            if not (rail := quickest(self._carriers, item.size, 2 * _SEGMENT_SLACK)):
+                break
+            self._resend.popleft()
+            if isinstance(item, Chunk):
+                # Never by remote write: the first copy may have arrived and ended the loan, and a
+                # write to that would break this rail too.
+                return self._chunk_record(rail, item, now)
+            rail.bytes_sent += item.size
+            return self._record(rail, SEGMENT, item.number, item.body, item, now)
+        return None
+
+    def _chunk_record(self, rail: Rail, chunk: Chunk, now: float) -> Record:
+        grant, offset = chunk.grant, chunk.offset
+        assert grant.view is not None
+        rail.bytes_sent += chunk.size
+        view = grant.view[offset : offset + chunk.size]
+        return self._record(rail, CHUNK, grant.number, view, chunk, now, offset // UNIT)
+
+    def _write_for(self, rail: Rail, chunk: Chunk) -> Write | None:
+        """The same chunk as a remote write. The ledger is the same whichever the driver uses."""
+        grant, offset, size = chunk.grant, chunk.offset, chunk.size
+        if not rail.writable or rail.number not in grant.loans:
+            return None
+        assert grant.view is not None
+        if not grant.source:
+            grant.source = self._sources = self._sources + 1
+        address, key = grant.loans[rail.number]
+        header = PLACED, offset // UNIT, 4, grant.number, rail.received, self._segments_in.delivered
+        notice = b"".join(rail.seal.encode(header, size.to_bytes(4, "little")))
+        source = grant.source, grant.view, grant.outgoing.tag, grant.start
+        return Write(*source, offset, size, address + offset, key, notice)
+
+    def _record(
+        self,
+        rail: Rail,
+        kind: int,
+        number: int,
+        body: Body,
+        item: Retransmittable | None,
+        now: float,
+        unit: int = 0,
+    ) -> Record:
+        if kind < ACK:
+            if not rail.flight:
+                rail.progress = now
+            size = item.size if item else 0
+            rail.flight.append((item, size, now))
+            rail.in_flight += size
+            if not self._busy:
+                self._tick_soon(now)
+        rail.owed = 0
+        if self._signals and self._signals.get(rail) == ACK:
+            del self._signals[rail]
+        header = kind, unit, len(body), number, rail.received, self._segments_in.delivered
+        head, body = rail.seal.encode(header, body)
+        return rail.number, head, body, None
+
+    # Input
+
+    def receive_buffer(self, number: int) -> memoryview | None:
+        """Where to read a rail's next bytes. It holds only until the next call on any core."""
+        rail = self._rails.get(number)
+        return rail.reader.room if rail else None
+
+    def receive_data(self, number: int, count: int, now: float) -> None:
+        """`count` bytes were read into `receive_buffer`. After a ProtocolError, call `end`."""
+        rail = self._rails[number]
+        try:
+            records = rail.reader.advance(count)
+        except Damaged as error:
+            remedy = "If it recurs, suspect a card, a cable or a middlebox on this path."
+            self.drop_rail(number, Reason("damaged", str(error), remedy), now)
+            return
+        for (kind, unit, size, number, confirmed, acknowledged), body in records:
+            if rail.dropped:  # by one of these very records
+                return
+            if confirmed != rail.confirmed:
+                rail.confirm(confirmed, now)
+                if rail.stalled is not None:
+                    rail.stalled = None
+                    self._reroute(now)
+            if self._unacknowledged and acknowledged >= self._unacknowledged[0].number:
+                self._on_acknowledged(acknowledged)
+            if kind == SEGMENT:
+                rail.bytes_received += size
+                self._segments_in.receive(number, body, self._channels.on_segment)
+            else:
+                size = self._on_record(rail, kind, unit, number, body, now)
+                if kind >= ACK:
+                    continue
+            rail.received += 1
+            rail.owed += size + 1
+        if rail.owed and not self.reason:
+            if rail.owed > ACK_EVERY and not rail.dropped:
+                self._signals.setdefault(rail, ACK)
+            elif not self._busy:
+                self._tick_soon(now)
+
+    def _on_acknowledged(self, acknowledged: int) -> None:
+        if acknowledged > self._numbered:
+            raise ProtocolError("the peer acknowledged segments that were not sent")
+        waiting = self._unacknowledged
+        while waiting and waiting[0].number <= acknowledged:
+            segment = waiting.popleft()
+            segment.arrived = True
+            self._ahead -= segment.size + HOLDING_COST
+            for outbound, delivered in segment.receipts:
+                outbound.delivered = delivered
+                if outbound.watched and (channel := self._channels.active.get(outbound.channel)):
+                    self._channels.on_change(channel)
+
+    def _on_record(
+        self, rail: Rail, kind: int, unit: int, number: int, body: Body, now: float
+    ) -> int:
+        """Handle any but a segment, and return how much it counts towards a confirmation."""
+        if kind in (CHUNK, PLACED):
+            size = len(body) if kind == CHUNK else int.from_bytes(body[:4], "little")
+            self._channels.on_chunk(
+                rail.number, number, unit, size, body if kind == CHUNK else None
+            )
+            rail.bytes_received += size
+            return size
+        if kind == CONTROL:
+            self._controls_in.receive(number, body, partial(self._on_control, now))
+        elif kind in (PING, ACK):
+            self._peer_heartbeat = min(number / 1000, _MAX_HEARTBEAT)
+            if not self.heard:
+                self.heard = True
+                self._events.append(RailsChanged())
+        elif kind == END:
+            self.end(Reason.from_wire(frames.unpack(body)), now)
+        else:
+            raise ProtocolError(f"the peer sent a record of unknown kind {kind}")
+        return ACK_EVERY
+
+    def _on_control(self, now: float, body: Body) -> None:
+        if self.reason:
+            return
+        match message := control.decode(body, from_dialler=not self._dialler):
+            case control.RailDown(number, reason):
+                if rail := self._rails.get(number):
+                    self._drop(rail, reason, now)
+            case control.RailStalled(number):
+                if rail := self._rails.get(number):
+                    self._stall(rail, now)
+            case control.Close():
+                self.end(CLOSED, now)
+            case None:
+                pass
+            case _:
+                self._events.append(ControlReceived(message))
+
+    # Time
+
+    def _tick_soon(self, now: float) -> None:
+        self._busy = True
+        self.deadline = min(self.deadline, now + _TICK)
+
+    def tick(self, now: float, heartbeat: float, unreachable: Container[int] = ()) -> None:
+        """Ping, confirm and time out.
+
+        First read the `waiting_rails`, or a busy loop looks like a dead rail. `unreachable` names
+        those whose links say that the peer's kernel or card is silent too.
+        """
+        # Mere lateness needs no allowance, since the rails have just been read.
+        if (late := now - self.deadline) > _SUSPENDED:
+            for rail in self._rails.values():
+                health.allow_for_suspension(rail, late, now)
+            if self._unserved_since is not None:
+                self._unserved_since = min(self._unserved_since + late, now)
+        self._heartbeat = heartbeat
+        self._channels.expire_lingering(now)
+        for rail in list(self._rails.values()):
+            if not rail.dropped:
+                self._check(rail, now, unreachable=rail.number in unreachable)
+        rails = self._rails.values()
+        if self._channels.lingering or any(rail.flight for rail in rails):
+            # A long silence needs no close watch, and what we owe is about to be confirmed.
+            self._busy = any(rail.flight and now - rail.progress < 1 for rail in rails)
+            self.deadline = now + (_TICK if self._busy else 10 * _TICK)
+        else:
+            self._busy = False
+            self.deadline = min((rail.next_ping for rail in rails), default=math.inf)
+        if self._unserved_since is not None:
+            expiry = self._unserved_since + self._timeouts.reconnect
+            self.deadline = min(self.deadline, expiry)
+            if now >= expiry:
+                self._give_up(now)
+
+    def _check(self, rail: Rail, now: float, *, unreachable: bool) -> None:
+        rail.queue_time = SHORT_QUEUE if len(self._channels.active) > 1 else LONG_QUEUE
+        if rail.owed:
+            self._signals.setdefault(rail, ACK)
+        if not rail.flight:
+            if now >= rail.next_ping:
+                pause = max(self._heartbeat, self._peer_heartbeat)
+                # Many rails' pings go in bunches, since waking costs far more than a ping.
+                rail.next_ping = now + pause if pause < 4 else (now + pause) // 2 * 2
+                self._signals[rail] = PING
+                rail.forget_slowness(now)
+            return
+        silence = f"nothing was confirmed for {now - rail.progress:.1f} s"
+        rails = self._rails.values()
+        match health.assess(rail, rails, self._timeouts, now, unreachable=unreachable):
+            case Health.UNCERTAIN:
+                self.ping()
+            case Health.STALLED:
+                self._stall(rail, now)
+                self.send_control(control.RailStalled(rail.number))
+            case Health.DEAD:
+                remedy = "Check the cable, the switch and any filter on this path."
+                self.drop_rail(rail.number, Reason("silent", silence, remedy), now)
+            case Health.PEER_SILENT:
+                remedy = "Check that the peer is running, or raise peer_timeout."
+                self.drop_rail(rail.number, Reason("peer_silent", silence, remedy), now)
+
+    def _give_up(self, now: float) -> None:
+        assert self._last_loss
+        seconds, cause = self._timeouts.reconnect, self._last_loss
+        detail = f"no rail returned within {seconds:g} s; the last was lost because {cause.detail}"
+        remedy = "Check the peer and the network, or raise reconnect_timeout."
+        self.end(Reason("reconnect_timeout", detail, remedy), now)

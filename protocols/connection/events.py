@@ -1,0 +1,104 @@
+"""What `ConnectionCore.next_event` gives. The driver handles each in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ..control import PathMessage
+from ..errors import Reason
+from .outputs import LastRecord, RailStatus
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelOpened:
+    """The peer has opened a channel."""
+
+    channel: int
+    name: str
+    priority: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelReady:
+    """A call on this channel that could not proceed may now."""
+
+    channel: int
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelFinished:
+    """Nothing more will cross in either direction. This is the channel's last event."""
+
+    channel: int
+
+
+@dataclass(frozen=True, slots=True)
+class MessageReleased:
+    """The core no longer reads the memory of the message that was sent with this tag."""
+
+    tag: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoanWanted:
+    """Register this memory for the peer to write on those rails, and answer with `lend`."""
+
+    block: int
+    view: memoryview
+    rails: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LoanEnded:
+    """Take back what was lent of this block."""
+
+    block: int
+
+
+@dataclass(frozen=True, slots=True)
+class SourceReleased:
+    """No `Write` from this source is needed any more, even one that has yet to start."""
+
+    source: int
+
+
+@dataclass(frozen=True, slots=True)
+class RailsChanged:
+    """Which rails are stalled or carry payload may have changed, or the peer was first heard."""
+
+
+@dataclass(frozen=True, slots=True)
+class RailDropped:
+    """Close this rail's link."""
+
+    rail: RailStatus
+    reason: Reason
+
+
+@dataclass(frozen=True, slots=True)
+class ControlReceived:
+    message: PathMessage
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The connection has ended. Send each rail's last record, and close its link."""
+
+    reason: Reason
+    last: tuple[LastRecord, ...]
+
+
+Event: TypeAlias = (
+    ChannelOpened
+    | ChannelReady
+    | ChannelFinished
+    | MessageReleased
+    | LoanWanted
+    | LoanEnded
+    | SourceReleased
+    | RailsChanged
+    | RailDropped
+    | ControlReceived
+    | Ended
+)

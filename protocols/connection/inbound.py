@@ -1,0 +1,291 @@
+"""The receiving half of a channel.
+
+The inbox holds, in order: `bytes` for a raw message, a 1-tuple for a packed one, and an `Incoming`
+for a large one, which may still be crossing. A large message that fits the window is fetched at
+once. One that does not is fetched only when a receiver asks for it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import Final
+
+from .. import frames
+from ..buffers import allocate
+from ..errors import ProtocolError, Reason
+from ..frames import BLOCK, OVERHEAD, Frame, frame
+from .outputs import Head, Message, Release
+from .reassembly import Block, Reassembly
+from .states import RECEIVING, ReceiveState, Trigger, advance
+
+_GRANT_AHEAD = 4 * BLOCK
+_LINGER = 0.25  # how long a large message waits for a receiver's next buffer
+_OPEN: Final = ReceiveState.OPEN
+
+
+class Incoming:
+    """A large message, from its announcement until it is received."""
+
+    def __init__(self, number: int, kind: int, sizes: list[int], window: int) -> None:
+        self.number, self.kind, self.sizes = number, kind, sizes
+        self.size = self.missing = sum(sizes)
+        self.cost = frames.cost_of(self.size, window)
+        self.parts: tuple[bytes, ...] = ()
+        """Empty while it has no memory of its own."""
+        self.views: list[memoryview] = []
+        """Where it lands. Empty until it is fetched."""
+        self.ungranted: list[tuple[int, int, int]] = []
+        self.blocks: dict[Block, int] = {}  # each with where it starts
+
+    @property
+    def granted(self) -> int:
+        """How far the grants reach, in a message of one part."""
+        return self.ungranted[-1][1] if self.ungranted else self.size
+
+    @property
+    def settled(self) -> int:
+        """How much of its start has landed for good."""
+        return min(self.blocks.values(), default=self.granted)
+
+
+class Inbound:
+    """A channel's arrived messages and their credit. Frames fill it, and the core empties it."""
+
+    def __init__(
+        self, channel: int, window: int, reassembly: Reassembly, urgent: deque[Frame]
+    ) -> None:
+        self._channel = channel
+        self._window = window
+        self._reassembly = reassembly
+        self._urgent = urgent
+        self.state = _OPEN
+        self.failure: Reason | None = None
+        self.inbox: deque[Message | Incoming] = deque()
+
+        self._consumed = 0  # the cost of all that was taken from the inbox
+        self._credit_due = window // 4  # once `_consumed` reaches this
+        self._allowance = window
+        self._credited = self._wanted = 0
+
+        self._unfinished: dict[Incoming, None] = {}
+        self._fetching: deque[Incoming] = deque()
+        self._blocks: dict[Block, Incoming] = {}
+        self._granted = 0
+        self.linger_until = 0.0
+        """While set, large messages wait for a receiver's buffer instead of getting their own."""
+        self._borrower: Incoming | None = None  # which lands in a receiver's buffer
+        self._moving: tuple[bytes, memoryview] | None = None  # its new memory, once that has left
+        self._moved = 0
+
+    @property
+    def finished(self) -> bool:
+        return self.state is not _OPEN and not self._unfinished and not self._granted
+
+    # From the peer
+
+    def _admit(self, cost: int) -> bool:
+        """Charge the window for a message. False means that it is to be discarded."""
+        if self.state is _OPEN:
+            self._allowance -= cost
+            if self._allowance >= 0:
+                return True
+        elif self.state is not ReceiveState.ENDED:
+            return False
+        raise ProtocolError("the peer sent past the window or the end of a channel")
+
+    def on_message(self, data: bytes, kind: int) -> None:
+        if self._admit(len(data) + OVERHEAD):
+            self.inbox.append((data,) if kind else data)
+
+    def on_batch(self, batch: object, kind: int) -> None:
+        if type(batch) is not list or set(map(type, batch)) != {bytes}:
+            raise ProtocolError("the peer sent a malformed batch")
+        if self._admit(sum(map(len, batch)) + OVERHEAD * len(batch)):
+            self.inbox.extend(zip(batch) if kind else batch)
+
+    def on_announce(self, number: int, kind: int, sizes: list[int]) -> None:
+        incoming = Incoming(number, kind, sizes, self._window)
+        if not self._admit(incoming.cost):
+            return
+        if incoming.cost == OVERHEAD and any(held.cost == OVERHEAD for held in self._unfinished):
+            raise ProtocolError("the peer announced a second message larger than the window")
+        self.inbox.append(incoming)
+        self._unfinished[incoming] = None
+        if incoming.cost > OVERHEAD and not self.linger_until:
+            self._fetch(incoming, None)
+
+    def on_want(self, consumed: int) -> None:
+        self._wanted = consumed
+        self._credit_due = min(self._credit_due, consumed)
+        if self._consumed >= self._credit_due:
+            self._give_credit()
+
+    def on_block(self, block: Block) -> None:
+        """One of this channel's blocks is whole."""
+        incoming = self._blocks.pop(block)
+        del incoming.blocks[block]
+        self._granted -= len(block.view)
+        self._urgent.append(frame(frames.DONE, self._channel, block.number))
+        if incoming in self._unfinished:
+            incoming.missing -= len(block.view)
+            if not incoming.missing:
+                del self._unfinished[incoming]
+        self._grant()
+
+    def on_eof(self) -> None:
+        self.state = advance(RECEIVING, self.state, Trigger.EOF)
+
+    def stop(self, reason: Reason) -> None:
+        """Keep the messages before the first that is not whole, and ask the peer for no more."""
+        trigger = Trigger.TRUNCATE if self._unfinished else Trigger.STOP
+        former, self.state = self.state, advance(RECEIVING, self.state, trigger)
+        if self.state is former:
+            return
+        if self.state is ReceiveState.FAILED:
+            self.failure = reason
+        if first := next(iter(self._unfinished), None):
+            while self.inbox and self.inbox.pop() is not first:
+                pass
+        self._unfinished.clear()
+        self._fetching.clear()
+        self._urgent.append(frame(frames.STOP, self._channel, reason.to_wire()))
+
+    # From the user
+
+    def discard(self) -> None:
+        """Close it to the user, once it has stopped or finished."""
+        self.state = advance(RECEIVING, self.state, Trigger.CLOSE)
+        self.inbox.clear()
+
+    def peek(self) -> Head | None:
+        if not self.inbox:
+            return None
+        head = self.inbox[0]
+        if isinstance(head, Incoming):
+            is_here = head.parts and not head.missing and not head.kind
+            return Head(head.size, bool(head.kind), head.parts[0] if is_here else None)
+        if isinstance(head, tuple):
+            return Head(len(head[0]), True, None)
+        return Head(len(head), False, head)
+
+    def take(self, into: memoryview | None) -> Message | None:
+        """Take the next message if it is whole, and otherwise let it cross."""
+        if into is not None:
+            self.linger_until = math.inf
+        inbox = self.inbox
+        if not inbox:
+            return None
+        message = inbox.popleft()
+        if isinstance(message, bytes):
+            self._consumed += len(message) + OVERHEAD
+        elif isinstance(message, tuple):
+            self._consumed += len(message[0]) + OVERHEAD
+        elif message.missing:
+            inbox.appendleft(message)
+            self._ask_for(message, into)
+            return None
+        else:
+            message = self._unwrap(message)
+        if self._consumed >= self._credit_due:
+            self._give_credit()
+        return message
+
+    def _unwrap(self, incoming: Incoming) -> Message:
+        self._consumed += incoming.cost
+        if incoming is self._borrower:
+            self._borrower = None
+            return b""
+        return incoming.parts if incoming.kind else incoming.parts[0]
+
+    def _give_credit(self) -> None:
+        self._credit_due = self._consumed + self._window // 4
+        if self._consumed < self._wanted < self._credit_due:
+            self._credit_due = self._wanted
+        if self._consumed > self._credited and self.state is _OPEN:
+            self._allowance += self._consumed - self._credited
+            self._credited = self._consumed
+            self._urgent.append(frame(frames.CREDIT, self._channel, self._consumed))
+
+    # Large messages
+
+    def _ask_for(self, incoming: Incoming, into: memoryview | None) -> None:
+        if incoming.views:
+            return
+        if into is None or incoming.kind or len(into) < incoming.size:
+            self._fetch(incoming, None)
+            self.stop_lingering()
+        else:
+            self._fetch(incoming, into[: incoming.size])
+
+    def stop_lingering(self) -> None:
+        self.linger_until = 0.0
+        for incoming in self._unfinished:
+            if not incoming.views and incoming.cost > OVERHEAD:
+                self._fetch(incoming, None)
+
+    def _fetch(self, incoming: Incoming, into: memoryview | None) -> None:
+        """Let a large message cross, into memory of its own unless a buffer is given."""
+        if into is None:
+            memory = [allocate(size) for size in incoming.sizes]
+            incoming.parts = tuple([part for part, _ in memory])
+            incoming.views = [view for _, view in memory]
+        else:
+            incoming.views, self._borrower = [into], incoming
+        incoming.ungranted = frames.blocks_of(incoming.sizes)
+        self._fetching.append(incoming)
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._fetching and self._granted < _GRANT_AHEAD:
+            incoming = self._fetching[0]
+            part, start, end = incoming.ungranted.pop()
+            if not incoming.ungranted:
+                self._fetching.popleft()
+            view, fresh = incoming.views[part][start:end], incoming is not self._borrower
+            block = self._reassembly.open(self._channel, incoming.number, view, fresh=fresh)
+            incoming.blocks[block], self._blocks[block] = start, incoming
+            self._granted += end - start
+
+    def release_buffer(self, now: float, *, force: bool) -> Release:
+        """Take one step towards leaving the receiver's buffer for memory of our own."""
+        if incoming := self._borrower:
+            if incoming in self._fetching:
+                self._fetching.remove(incoming)
+            if any(block.on_loan or block.wants_loan for block in incoming.blocks):
+                if not force:
+                    return Release.LENT
+                for block in incoming.blocks:
+                    self._reassembly.end_loan(block)
+                return Release.AGAIN  # nothing may be copied until the loans are taken back
+            if not self.inbox or self.inbox[0] is not incoming:
+                self._drop(incoming)
+            elif not self._move(incoming):
+                return Release.AGAIN
+            self._borrower, self._moving, self._moved = None, None, 0
+            self._grant()
+        self.linger_until = now + _LINGER
+        return Release.DONE
+
+    def _drop(self, incoming: Incoming) -> None:
+        incoming.views = []
+        for block in incoming.blocks:
+            block.divert_readers()
+            block.view = allocate(len(block.view))[1]
+
+    def _move(self, incoming: Incoming) -> bool:
+        """Copy one more settled block. After the last, move the open ones and return True."""
+        part, view = self._moving = self._moving or allocate(incoming.size)
+        start, former = self._moved, incoming.views[0]
+        if incoming.settled - start > BLOCK:
+            self._moved = end = start + BLOCK
+            view[start:end] = former[start:end]
+            return False
+        view[start : incoming.granted] = former[start : incoming.granted]
+        incoming.parts, incoming.views = (part,), [view]
+        for block, offset in incoming.blocks.items():
+            block.divert_readers()
+            block.view = view[offset : offset + len(block.view)]
+        if incoming.ungranted:
+            self._fetching.appendleft(incoming)
+        return True

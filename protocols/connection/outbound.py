@@ -1,0 +1,268 @@
+"""The sending half of a channel.
+
+A message commits in `push`, which takes its cost from the window. Small ones gather in a batch that
+becomes one frame. A large one is only announced; the receiver then grants it block by block, and a
+block that was granted is always sent, whatever becomes of the channel.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Final
+
+from .. import frames
+from ..errors import ProtocolError, Reason
+from ..frames import BATCH, FRAME, MAX_INLINE, OVERHEAD, frame
+from .events import Event, MessageReleased, SourceReleased
+from .rail import Retransmittable
+from .states import SENDING, SendState, Trigger, advance
+
+_OPEN: Final = SendState.OPEN
+
+
+class Outgoing:
+    """A large message, held until the peer has every block."""
+
+    def __init__(self, parts: list[memoryview], tag: int, *, oversize: bool) -> None:
+        self.parts, self.tag, self.oversize = parts, tag, oversize
+        self.ungranted = frames.blocks_of([len(part) for part in parts])
+        self.open_grants = 0
+
+
+class Grant:
+    """One block that the peer is ready for."""
+
+    def __init__(
+        self, number: int, message: int, outgoing: Outgoing, loans: dict[int, tuple[int, int]]
+    ) -> None:
+        part, self.start, end = outgoing.ungranted.pop()
+        self.number, self.message, self.outgoing = number, message, outgoing
+        self.loans = loans
+        """The address and key to write to, for each rail that has them."""
+        self.view: memoryview | None = outgoing.parts[part][self.start : end]
+        """None once the peer has it all."""
+        self.size = end - self.start
+        self.cut = 0
+        self.source = 0
+        """The number by which the driver knows it, once it has been given a `Write`."""
+
+
+class Chunk(Retransmittable):
+    """The next piece of a granted block."""
+
+    __slots__ = ("grant", "offset")
+
+    def __init__(self, grant: Grant, size: int) -> None:
+        self.grant, self.offset, self.arrived = grant, grant.cut, False
+        self.size = min(size, grant.size - grant.cut)
+        grant.cut += self.size
+
+
+class Outbound:
+    """A channel's window and unsent frames. The core fills it, and the `Scheduler` empties it."""
+
+    def __init__(
+        self,
+        channel: int,
+        priority: int,
+        limits: frames.Sizes,
+        urgent: deque[frames.Frame],
+        events: deque[Event],
+    ) -> None:
+        self.channel = channel
+        self.rank = -priority
+        self._urgent, self._events = urgent, events
+        self.state = _OPEN
+        self.stop_reason: Reason | None = None
+
+        self._window, self._max_inline, self._max_size = limits
+        self.credit = self._window
+        self._consumed = 0
+        self._wanted = 0
+
+        self._batch: list[bytes] = []
+        self._batch_kind = frames.RAW
+        self._batch_cost = 0
+        self._frames: deque[tuple[bytes, int]] = deque()  # each with `_framed` as it then stood
+        self._framed = 0  # messages, and then one more for the end
+        self.scheduled = False
+        """Whether the scheduler knows that there are frames."""
+        self.delivered = 0
+        """As `_framed`, but of the frames that the peer has acknowledged."""
+        self._final_acknowledged = 0
+        self.watched = False
+        """Whether anything waits on acknowledgements."""
+
+        self._outgoing: dict[int, Outgoing] = {}
+        self._grants: dict[int, Grant] = {}
+        self.uncut: deque[Grant] = deque()
+
+    @property
+    def sent(self) -> int:
+        return self._framed + len(self._batch) - self.state.has_sent_end
+
+    @property
+    def acknowledged(self) -> int:
+        """How many messages, from the first on, the peer holds whole."""
+        if self.stop_reason:
+            return self._final_acknowledged
+        return min(self.delivered, next(iter(self._outgoing), self.sent))
+
+    @property
+    def finished(self) -> bool:
+        if self.state is _OPEN or self._outgoing:
+            return False
+        return self.stop_reason is not None or self.delivered == self._framed
+
+    @property
+    def has_frames(self) -> bool:
+        return bool(self._frames or self._batch)
+
+    # From the user
+
+    def push(self, message: bytes | list[memoryview], kind: int, tag: int) -> bool:
+        """Commit a message, unless the window lacks room or the channel has ended."""
+        if type(message) is not bytes or (size := len(message)) > self._max_inline:
+            parts = message if isinstance(message, list) else [memoryview(message)]
+            return self._push_parts(parts, kind, tag)
+        cost = size + OVERHEAD
+        if cost > self.credit or self.state is not _OPEN:
+            return self.has_room(size)
+        if kind != self._batch_kind or self._batch_cost + cost > MAX_INLINE:
+            self._close_batch()
+            self._batch_kind = kind
+        self.credit -= cost
+        self._batch_cost += cost
+        self._batch.append(message)
+        return True
+
+    def _push_parts(self, parts: list[memoryview], kind: int, tag: int) -> bool:
+        sizes = [len(part) for part in parts]
+        if not self.has_room(size := sum(sizes)):
+            return False
+        if size <= self._max_inline:
+            return self.push(b"".join(parts), kind, tag)
+        cost, number = frames.cost_of(size, self._window), self.sent
+        self.credit -= cost
+        self._outgoing[number] = Outgoing(parts, tag, oversize=cost == OVERHEAD)
+        self._queue(frame(frames.ANNOUNCE, self.channel, number, kind, sizes))
+        return True
+
+    def has_room(self, size: int) -> bool:
+        """Whether a message of that size would commit. If only credit lacks, ask for it."""
+        if self.state is not _OPEN or size > self._max_size:
+            return False
+        cost = frames.cost_of(size, self._window)
+        if cost < size + OVERHEAD and any(held.oversize for held in self._outgoing.values()):
+            return False
+        if cost <= self.credit:
+            return True
+        if (needed := self._consumed + cost - self.credit) != self._wanted:
+            self._wanted = needed
+            self._urgent.append(frame(frames.WANT, self.channel, needed))
+        return False
+
+    def end(self) -> None:
+        self._send_end(Trigger.EOF, frame(frames.EOF, self.channel))
+
+    def reset(self, reason: Reason) -> None:
+        """End in a way that the peer will not take for everything, unless it has everything."""
+        if self.state is _OPEN or self.acknowledged < self.sent:
+            self._send_end(Trigger.ABORT, frame(frames.RESET, self.channel, reason.to_wire()))
+
+    def _send_end(self, trigger: Trigger, data: bytes) -> None:
+        former, self.state = self.state, advance(SENDING, self.state, trigger)
+        if self.state is not former:
+            self._queue(data, count=int(former is _OPEN))
+            self.watched = True
+
+    def _queue(self, data: bytes, count: int = 1) -> None:
+        self._close_batch()
+        self._framed += count
+        self._frames.append((data, self._framed))
+
+    def _close_batch(self) -> None:
+        if self._batch:
+            self._frames.append((self._frame_batch(), self._framed))
+
+    # For the scheduler
+
+    def next_size(self) -> int:
+        return len(self._frames[0][0]) if self._frames else self._batch_cost
+
+    def take_frame(self) -> tuple[bytes, int]:
+        """Take the next frame, with what `delivered` becomes when it is acknowledged."""
+        if self._frames:
+            taken = self._frames.popleft()
+            self.scheduled = self.has_frames
+            return taken
+        self.scheduled = False
+        return (self._frame_batch(), self._framed) if self._batch else (b"", self.delivered)
+
+    def _frame_batch(self) -> bytes:
+        batch = self._batch
+        if len(batch) == 1:
+            kind, payload = self._batch_kind, batch[0]
+        else:
+            kind, payload = self._batch_kind + BATCH, frames.pack(batch)
+        self._framed += len(batch)
+        self._batch_cost = 0
+        batch.clear()
+        return FRAME.pack(kind, self.channel, len(payload)) + payload
+
+    # From the peer
+
+    def on_credit(self, consumed: int) -> None:
+        if not 0 <= consumed - self._consumed <= self._window - self.credit:
+            raise ProtocolError("the peer returned credit that was never spent")
+        self.credit += consumed - self._consumed
+        self._consumed = consumed
+
+    def on_grant(self, number: int, message: int, loans: dict[int, tuple[int, int]]) -> None:
+        outgoing = self._outgoing.get(message)
+        if outgoing is None or not outgoing.ungranted or number in self._grants:
+            raise ProtocolError("the peer granted a block that was not announced")
+        grant = self._grants[number] = Grant(number, message, outgoing, loans)
+        outgoing.open_grants += 1
+        self.uncut.append(grant)
+
+    def on_done(self, number: int) -> None:
+        grant = self._grants.get(number)
+        if grant is None or grant.cut < grant.size:
+            raise ProtocolError("the peer claims a block that was not sent")
+        self._close_grant(grant)
+
+    def on_stop(self, reason: Reason) -> None:
+        """The peer reads no more, so forget all but the blocks that it has granted."""
+        if self.stop_reason:
+            return
+        self._final_acknowledged = self.acknowledged
+        self.state, self.stop_reason = advance(SENDING, self.state, Trigger.STOP), reason
+        self._close_batch()
+        self._frames.clear()
+        for message, outgoing in list(self._outgoing.items()):
+            outgoing.ungranted.clear()
+            self._release_if_idle(message)
+
+    def abandon(self, reason: Reason) -> None:
+        """The connection has ended."""
+        self.on_stop(reason)
+        self.uncut.clear()
+        for grant in list(self._grants.values()):
+            self._close_grant(grant)
+
+    def _close_grant(self, grant: Grant) -> None:
+        del self._grants[grant.number]
+        grant.view = None
+        if grant.source:
+            self._events.append(SourceReleased(grant.source))
+        grant.outgoing.open_grants -= 1
+        self._release_if_idle(grant.message)
+
+    def _release_if_idle(self, message: int) -> None:
+        outgoing = self._outgoing[message]
+        if not outgoing.ungranted and not outgoing.open_grants:
+            del self._outgoing[message]
+            outgoing.parts = []
+            if outgoing.tag:
+                self._events.append(MessageReleased(outgoing.tag))

@@ -1,0 +1,92 @@
+"""What the core's calls return. All are copies or views: none leads back into the core."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+from typing import NamedTuple, TypeAlias
+
+from ..errors import Reason
+from ..records import Body
+from .states import ReceiveState, SendState
+
+Message: TypeAlias = bytes | tuple[bytes, ...]
+"""A raw message, or the parts of a packed one."""
+
+
+class Write(NamedTuple):
+    """Another way to send a chunk: write it into the peer's memory, and then send `notice`."""
+
+    source: int
+    """Names `block`, which may stay registered until `SourceReleased`."""
+    block: memoryview
+    tag: int
+    """The message's, as given to `try_send`."""
+    start: int
+    """Of the block in its message."""
+    offset: int
+    """Of the chunk in the block."""
+    size: int
+    address: int
+    key: int
+    notice: bytes
+
+
+Record: TypeAlias = tuple[int, bytes, Body, Write | None]
+"""A rail, and the head and body to send on it. A `Write` may be carried out in their place."""
+
+
+class Head(NamedTuple):
+    """The next message of a channel."""
+
+    size: int
+    packed: bool
+    data: bytes | None
+    """A raw message that is whole, unless it has landed in the receiver's own buffer."""
+
+
+class Release(Enum):
+    """How far `release_buffer` has got."""
+
+    LENT = auto()
+    """The peer may be writing to the buffer. Wait for `ChannelReady`, or force it."""
+    AGAIN = auto()
+    """Handle the events, and call again."""
+    DONE = auto()
+
+
+class ChannelStatus(NamedTuple):
+    sending: SendState
+    receiving: ReceiveState
+    stop_reason: Reason | None
+    """Why the peer reads no more."""
+    failure: Reason | None
+    """Why what has come is not everything."""
+    sent: int
+    acknowledged: int
+    """How many messages, from the first on, the peer holds whole."""
+    finished: bool
+    """Whether nothing of ours, not even the end, is left to deliver."""
+    credit: int
+
+
+class RailStatus(NamedTuple):
+    number: int
+    carries: bool
+    """Whether payload uses it now."""
+    stalled: bool
+    drained: bool
+    bytes_sent: int
+    bytes_received: int
+    rtt: float
+    rate: float | None
+    answered: float
+    """When we sent the last record that the peer has confirmed."""
+
+
+class LastRecord(NamedTuple):
+    """What to send on a rail before closing it."""
+
+    rail: RailStatus
+    data: bytes
+    busy: bool
+    """Whether much is still on its way ahead of this."""

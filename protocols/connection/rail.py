@@ -1,0 +1,153 @@
+"""One rail's ledger: what is in flight on it, and how fast that moves.
+
+A rail delivers in order, so a count of the records that the peer has read says exactly which have
+arrived. The ledger owns no data: whatever it still lists when the rail dies goes back to the
+connection.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Final
+
+from ..errors import ProtocolError
+from ..frames import UNIT
+from ..records import MAX_BODY, Seal
+from ..transport import Traits
+from .reader import RecordReader
+
+ACK_EVERY: Final = 32 << 10
+"""A reader confirms at once after this many bytes, and otherwise on its next tick."""
+
+SHORT_QUEUE: Final = 0.003
+"""How long another channel's message may wait behind bulk data."""
+LONG_QUEUE: Final = 0.02
+"""With one channel nothing can overtake, and this rides out a hiccup at either end."""
+
+_CHUNK_TIME = 0.001
+_LARGE_CHUNK = 1 << 20
+_MAX_WINDOW = 32 << 20
+_GUESSED_RATE = 128e6
+
+
+class Retransmittable:
+    """Something that the connection sends until the peer has it."""
+
+    __slots__ = ("arrived", "size")
+    arrived: bool
+    size: int
+
+
+class Rail:
+    """The core's record of a link that has passed its handshake. The driver never sees one."""
+
+    def __init__(
+        self,
+        number: int,
+        traits: Traits,
+        rank: int | None,
+        seal: Seal,
+        reader: RecordReader,
+        *,
+        rtt: float,
+        wire_rtt: float,
+    ) -> None:
+        self.number, self.traits, self.seal, self.reader = number, traits, seal, reader
+        self.rank = rank
+        """Payload uses only the lowest that has a healthy rail. None never carries any."""
+        self.writable = traits.remote_write and type(seal) is Seal
+        """Whether chunks may go by remote write, which no checksum or cipher covers."""
+        self.dropped = False
+        self.drained = False
+        """Payload avoids it while any other rail can serve."""
+        self.blocked = False
+        """Whether its link has yet to take the whole of the last record."""
+
+        self.flight: deque[tuple[Retransmittable | None, int, float]] = deque()  # None is a ping
+        self.in_flight = 0
+        self.confirmed = 0
+        self.received = 0
+        self.owed = 0
+        """Bytes received since we last told the peer our count."""
+        self.bytes_sent = self.bytes_received = 0
+
+        self.progress = 0.0
+        """When the peer last confirmed something, or else when we began to wait."""
+        self.answered = 0.0
+        """When the last record that the peer confirmed was sent."""
+        self.doubted: float | None = None
+        self.stalled: float | None = None
+        self.next_ping = 0.0
+
+        self.rtt, self._wire_rtt = rtt, wire_rtt
+        self.rate = _GUESSED_RATE
+        self.queue_time = SHORT_QUEUE
+        self._timed_bytes, self._timed_seconds = 2.0 * UNIT, 2 * UNIT / _GUESSED_RATE
+        self.timed_at = 0.0
+        self._min_chunk = traits.min_chunk
+        self.chunk_size = self._min_chunk
+        self.window = 4 * self._min_chunk
+
+    def delay(self, size: int) -> float:
+        """When `size` more bytes would have crossed, in seconds from now."""
+        return self.rtt + (max(0, self.in_flight - ACK_EVERY) + size) / self.rate
+
+    def confirm(self, count: int, now: float) -> None:
+        """The peer has read `count` records in all."""
+        flight = self.flight
+        if not 0 < count - self.confirmed <= len(flight):
+            raise ProtocolError("the peer confirmed records that were not sent")
+        was_full = self.in_flight >= self.window
+        began, total = now, 0
+        for _ in range(count - self.confirmed):
+            item, size, sent = flight.popleft()
+            total += size
+            if item is not None:
+                item.arrived = True
+                if total >= ACK_EVERY and sent < began:
+                    began = sent
+            elif sent == self.progress:  # a ping with nothing ahead of it
+                self._time_round_trip(now - sent)
+        self.confirmed = count
+        self.in_flight -= total
+        if total >= ACK_EVERY:
+            self._time_transfer(total, now - max(began, self.progress), was_full)
+            self.timed_at = now
+        self.progress, self.answered, self.doubted = now, sent, None
+
+    def _time_round_trip(self, sample: float) -> None:
+        # It rises slowly: a late answer is more often a busy peer than a longer path.
+        self.rtt = min(sample, self.rtt + min(sample - self.rtt, self.rtt + 0.001) / 4)
+
+    def _time_transfer(self, size: int, seconds: float, was_full: bool) -> None:
+        # Averaging the two apart keeps bunched confirmations from looking like speed.
+        self._timed_bytes = 0.9 * self._timed_bytes + size
+        self._timed_seconds = 0.9 * self._timed_seconds + max(seconds, 1e-6)
+        self.rate = rate = self._timed_bytes / self._timed_seconds
+        self.chunk_size = min(max(int(rate * _CHUNK_TIME) & -UNIT, self._min_chunk), _LARGE_CHUNK)
+        if rate * _CHUNK_TIME >= _LARGE_CHUNK and not self.seal.tag_size:
+            # Python is now the cost. Under encryption, staying in the cache matters more.
+            self.chunk_size = MAX_BODY
+        if was_full and self.in_flight < ACK_EVERY:  # the window ran dry before the peer answered
+            self.window = min(2 * self.window, _MAX_WINDOW)
+        else:
+            least = max(4 * self._min_chunk, 2 * self.chunk_size + ACK_EVERY)
+            wanted = max(rate * (2 * min(self.rtt, self._wire_rtt) + self.queue_time), least)
+            self.window += int(min(wanted, _MAX_WINDOW) - self.window) // 4
+
+    def forget_slowness(self, now: float) -> None:
+        """A rail that is avoided for being slow is never measured, so in time it is retried."""
+        if self.rate < _GUESSED_RATE and now - self.timed_at > 2:
+            self.rate *= 2
+            self._timed_bytes, self._timed_seconds = UNIT, UNIT / self.rate
+
+
+def quickest(rails: list[Rail], size: int, slack: int) -> Rail | None:
+    """The rail that would deliver first, unless it is better to wait for a full one."""
+    best, best_delay, bound = None, float("inf"), float("inf")
+    for rail in rails:
+        delay = rail.delay(size or rail.chunk_size)
+        bound = min(bound, 4 * delay + 0.01)
+        if delay < best_delay and not rail.blocked and rail.in_flight < rail.window + slack:
+            best, best_delay = rail, delay
+    return best if best_delay <= bound else None

@@ -1,0 +1,146 @@
+"""Where the chunks of large messages land.
+
+Chunks arrive on any rail, in any order and perhaps twice. A mask of units says what a block holds;
+nothing counts until it has been verified, and nothing that counts is written again. So at most one
+rail reads a chunk straight into place, and it is diverted if another copy finishes first.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+
+from .. import frames
+from ..errors import ProtocolError
+from ..frames import UNIT, Frame, frame
+from ..records import CHUNK, Body, Header
+from .events import Event, LoanEnded, LoanWanted
+from .reader import RecordReader
+
+_MIN_LOAN = 256 << 10  # below this, copying is cheaper than registering
+_ZEROS = memoryview(bytes(1 << 16))
+
+
+class Block:
+    """The part of a message that one grant covers, from that grant until it is whole."""
+
+    def __init__(
+        self, number: int, channel: int, message: int, view: memoryview, *, fresh: bool
+    ) -> None:
+        self.number, self.channel, self.message, self.view = number, channel, message, view
+        self.fresh = fresh
+        """Whether its memory may hold whatever the heap held before."""
+        self.missing = (1 << -(-len(view) // UNIT)) - 1
+        self.readers: dict[int, tuple[RecordReader, memoryview]] = {}
+        """By unit, those that are reading a chunk straight into place."""
+        self.grant = bytearray(frame(frames.GRANT, channel, number, message, ()))
+        """The frame keeps its place in the queue, and gains its loans before it is sent."""
+        self.wants_loan = False
+        self.on_loan = False
+        self.lent_to: set[int] = set()
+
+    def units(self, unit: int, size: int) -> int:
+        """The units of a chunk as a mask, or 0 if it is already here."""
+        end = unit * UNIT + size
+        if not size or end > len(self.view) or (size % UNIT and end != len(self.view)):
+            raise ProtocolError("a chunk lies outside its block")
+        mask = (1 << -(-size // UNIT)) - 1 << unit
+        if mask & self.missing not in (0, mask):
+            raise ProtocolError("a chunk overlaps another")
+        return mask & self.missing
+
+    def divert_readers(self) -> None:
+        for reader, target in self.readers.values():
+            reader.divert(target)
+        self.readers.clear()
+
+
+class Reassembly:
+    """A connection's open blocks. Each `Inbound` opens its own, and the core lands chunks."""
+
+    def __init__(self, urgent: deque[Frame], events: deque[Event]) -> None:
+        self._urgent, self._events = urgent, events
+        self.writable: tuple[int, ...] = ()
+        """The rails to which blocks are lent."""
+        self._blocks: dict[int, Block] = {}
+        self._granted = 0
+
+    def open(self, channel: int, message: int, view: memoryview, *, fresh: bool) -> Block:
+        """Grant the next block of a message."""
+        self._granted = number = self._granted + 1
+        block = self._blocks[number] = Block(number, channel, message, view, fresh=fresh)
+        self._urgent.append(block.grant)
+        if self.writable and len(view) >= _MIN_LOAN:
+            block.wants_loan = True
+            self._events.append(LoanWanted(number, view, self.writable))
+        return block
+
+    def lend(self, number: int, loans: list[tuple[int, int, int]]) -> bool:
+        block = self._blocks.get(number)
+        if block is None or not block.wants_loan:
+            return False
+        block.wants_loan, block.on_loan = False, True
+        block.lent_to = {rail for rail, _, _ in loans}
+        block.grant[:] = frame(frames.GRANT, block.channel, number, block.message, loans)
+        if block.fresh:
+            # We cannot see a WRITE. A peer that only claimed one must not get old heap delivered.
+            view = block.view
+            for start in range(0, len(view), len(_ZEROS)):
+                view[start : start + len(_ZEROS)] = _ZEROS[: len(view) - start]
+        return True
+
+    def end_loan(self, block: Block) -> None:
+        block.wants_loan = False
+        if block.on_loan:
+            block.on_loan = False
+            self._events.append(LoanEnded(block.number))
+
+    def _wanting(self, number: int, unit: int, size: int) -> Block | None:
+        if not 0 < number <= self._granted:
+            raise ProtocolError("a chunk was never granted")
+        block = self._blocks.get(number)
+        if block is None or not block.units(unit, size):
+            return None
+        block.wants_loan = False  # to lend it now would zero this chunk
+        return block
+
+    def place(self, reader: RecordReader, header: Header) -> memoryview | None:
+        """Where to read a record's body, if it is a chunk that may go straight into its message."""
+        kind, unit, size, number = header[:4]
+        block = self._wanting(number, unit, size) if kind == CHUNK else None
+        if block is None or block.on_loan or unit in block.readers:
+            return None
+        target = block.view[unit * UNIT : unit * UNIT + size]
+        block.readers[unit] = reader, target
+        return target
+
+    def land(self, rail: int, number: int, unit: int, size: int, body: Body | None) -> Block | None:
+        """Count a verified chunk, and return its block if that is now whole.
+
+        With no body, a remote write has put it there.
+        """
+        block = self._wanting(number, unit, size)
+        if block is None:
+            return None
+        # The reader may be on a later copy, even on this same rail.
+        reader, target = block.readers.pop(unit, (None, None))
+        if reader and target:
+            reader.divert(target)
+        if body is None:
+            if rail not in block.lent_to:
+                raise ProtocolError("the peer wrote to a block that was not lent")
+        elif body is not target:
+            block.view[unit * UNIT : unit * UNIT + size] = body
+        block.missing ^= block.units(unit, size)
+        if block.missing:
+            return None
+        self._close(block)
+        return block
+
+    def _close(self, block: Block) -> None:
+        del self._blocks[block.number]
+        self.end_loan(block)
+        block.divert_readers()
+
+    def clear(self) -> None:
+        for block in list(self._blocks.values()):
+            self._close(block)

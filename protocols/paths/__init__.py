@@ -1,0 +1,45 @@
+"""Which paths of a connection are tried, joined, replaced and drained, with no I/O and no clock.
+
+These names are its whole interface. Nothing outside this folder imports the modules in it.
+"""
+
+from .actions import (
+    AbortAttempt,
+    AcceptLink,
+    Action,
+    AddRail,
+    AnswerProbe,
+    CloseLink,
+    DrainRail,
+    DropRail,
+    EndConnection,
+    PingRails,
+    SendControl,
+    StartProbe,
+)
+from .machine import MAX_RAILS, UNKNOWN_CONNECTION, PathMachine, Role
+from .path import DIALLED, Distance, Path
+from .table import PathEntry
+
+__all__ = [
+    "DIALLED",
+    "MAX_RAILS",
+    "UNKNOWN_CONNECTION",
+    "AbortAttempt",
+    "AcceptLink",
+    "Action",
+    "AddRail",
+    "AnswerProbe",
+    "CloseLink",
+    "Distance",
+    "DrainRail",
+    "DropRail",
+    "EndConnection",
+    "Path",
+    "PathEntry",
+    "PathMachine",
+    "PingRails",
+    "Role",
+    "SendControl",
+    "StartProbe",
+]

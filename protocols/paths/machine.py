@@ -1,0 +1,488 @@
+"""The path machine, which both ends of a connection run.
+
+The ends swap offers, and rank the pairs by one pure function. The dialler decides what to try: it
+probes every path that no rail conflicts with, best first, and again after each failure or loss. The
+listener only answers. Only a round trip proves a path, so a probe is a whole handshake on it.
+
+The dialler numbers the probes, and a rail keeps its probe's number. So of two rails on one path,
+the listener keeps the higher.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Container, Mapping, Sequence, Set
+from enum import Enum, auto
+from typing import Final, TypeAlias
+
+from ..control import (
+    Drain,
+    LinkReady,
+    LinkRefused,
+    LinkRequest,
+    NewOffer,
+    PathMessage,
+    ProbeFailed,
+    Step,
+)
+from ..endpoint import MTUS, Endpoint
+from ..errors import ProtocolError, Reason
+from ..handshake import Hello
+from ..offer import Offer
+from ..requests import FIRST_RAIL
+from ..transport import Traits
+from .actions import (
+    AbortAttempt,
+    AcceptLink,
+    Action,
+    AddRail,
+    AnswerProbe,
+    CloseLink,
+    DrainRail,
+    DropRail,
+    PingRails,
+    SendControl,
+    StartProbe,
+)
+from .path import Distance, Path
+from .probe import Probe
+from .retry import MAX_WAIT, RetryState
+from .table import PathEntry, PathTable
+
+MAX_RAILS: Final = 64
+UNKNOWN_CONNECTION = Reason(
+    "unknown_connection", "the peer no longer has this connection", "Connect again."
+)
+_TOO_MANY = Reason(
+    "too_many_rails", f"a connection has at most {MAX_RAILS} rails", "Narrow rails=."
+)
+_REPLACED = Reason("replaced", "the dialler has made this rail anew")
+_OUTRANKED = Reason("outranked", "another pair has its port")
+_LAST_RESORT = 1 << 16  # a rank after any transport's
+_PROBES_PER_SECOND = 100  # of paths that have worked, for all of a messenger's connections
+
+Rank: TypeAlias = Callable[[Offer, Offer], tuple[Sequence[Path], Reason | None]]
+"""A pure function of our offer and the peer's: the paths, best first, and why none is RDMA."""
+
+
+class Role(Enum):
+    DIALLER = auto()
+    LISTENER = auto()
+
+
+class PathMachine:
+    """Decides which paths are rails. It does no I/O and reads no clock.
+
+    Its `PathDriver` calls an `on_` method for each thing that happens, and `tick` at `deadline`.
+    After each it takes `next_action` until that gives None. `now` never goes back.
+
+    Attributes are for reading only.
+    """
+
+    def __init__(
+        self,
+        role: Role,
+        name: str,
+        terms: Hello,
+        transports: Mapping[str, Traits],
+        rank: Rank,
+        offers: tuple[Offer, Offer],
+        *,
+        ports: Mapping[str, int] | None = None,
+        rtt: float = 0.0,
+    ) -> None:
+        """`offers` are ours and the peer's. A dialler has `ports` and `rtt` from its first rail."""
+        self._is_dialler, self._name, self._terms = role is Role.DIALLER, name, terms
+        self._transports, self._rank = transports, rank
+        self.table = PathTable()
+        self.ours, self.theirs = offers
+        self._ranked, self.no_rdma = rank(*offers)
+        """Why the offers give no RDMA path."""
+        self._drained: Set[str] = frozenset()
+        self._actions: deque[Action] = deque()
+        self._ended = False
+
+        # The listener's
+        self._accepting: set[int] = set()
+
+        # The dialler's
+        self._ports = dict(ports or {})
+        self._step_time = 1.0 + min(8 * rtt, 4.0)  # about the longest that a step of a probe takes
+        self._numbered = FIRST_RAIL
+        self._probes: dict[int, Probe] = {}
+        self._retries: dict[object, RetryState] = {}
+        self._dialled: Path | None = None  # unless the user's address is an offered pair
+        self._dialable: dict[object, Path] = {}  # those offered lately that need no other rail
+        self._next_review = math.inf
+
+    # Output
+
+    def next_action(self) -> Action | None:
+        return self._actions.popleft() if self._actions else None
+
+    @property
+    def deadline(self) -> float:
+        return min([self._next_review, *(probe.deadline for probe in self._probes.values())])
+
+    def can_serve(self) -> bool:
+        """Whether any offered path could carry payload, if it worked."""
+        return any(self._rank_of(path) is not None for path in self._ranked)
+
+    def pair_for(self, transport: str, local: str, remote: str) -> Path | None:
+        """The offered pair that a link between these addresses stands for, though it is untied."""
+        for path in self._ranked:
+            ours, theirs = path.local, path.remote
+            if (
+                (path.transport, ours.address, theirs.address) == (transport, local, remote)
+                # Otherwise the routing table might send it by another card.
+                and path.distance is Distance.SAME_SUBNET
+                and not (ours.rivals or theirs.rivals)
+            ):
+                return path
+        return None
+
+    def _send(self, message: PathMessage) -> None:
+        self._actions.append(SendControl(message))
+
+    def _rank_of(self, path: Path) -> int | None:
+        traits = self._transports[path.transport]
+        if self._terms.require_rdma and not traits.remote_write:
+            return None
+        if path.is_dialled:
+            return None if self._terms.rails_only else _LAST_RESORT
+        return traits.rank
+
+    # Rails
+
+    def on_joined(self, number: int, path: Path, mtu: int | None, now: float) -> None:
+        """A link has passed its handshake. An `AddRail` or a `CloseLink` follows."""
+        rails = self.table.rails()
+        if self._ended:
+            self._actions.append(CloseLink(number))
+        elif self._is_dialler:
+            self._note_success(number, path, now)
+            if any(path.conflicts(entry.path) for entry in rails.values()):
+                self._actions.append(CloseLink(number))
+                if self.table.entry(path).rail is None:
+                    self._report_failure(number, path, _OUTRANKED, None, now)
+            else:
+                self._add_rail(number, path, mtu, now)
+            self._review(now)
+        elif number in rails or any(
+            n > number and e.path.key == path.key for n, e in rails.items()
+        ):
+            self._actions.append(CloseLink(number))  # a stale attempt, overtaken by a newer one
+        else:
+            self._add_rail(number, path, mtu, now)
+
+    def _add_rail(self, number: int, path: Path, mtu: int | None, now: float) -> None:
+        if (former := self.table.entry(path)).rail is not None:
+            self._actions.append(DropRail(former.rail, _REPLACED))
+            former.mark_down(_REPLACED, "traffic", now)
+        entry = self.table.entry(path)
+        entry.rail, entry.mtu = number, mtu or path.mtu
+        entry.drained_here = entry.drained_by_peer = False
+        entry.reason = _remark(entry)
+        self._actions.append(AddRail(number, path, self._rank_of(path)))
+        self._apply_drain(number, entry)
+
+    def on_rail_lost(self, number: int, reason: Reason, now: float) -> None:
+        if (entry := self.table.rails().get(number)) is None:
+            return
+        entry.mark_down(reason, "traffic", now)
+        if self._is_dialler:
+            self._retry(None if entry.path.is_dialled else entry.path).on_lost(now)
+            self._actions.append(PingRails())  # the others may have gone the same way
+            self._review(now)
+
+    def on_ended(self, reason: Reason, now: float) -> None:
+        self._ended, self._next_review = True, math.inf
+        self._probes.clear()
+        for entry in self.table:
+            if entry.rail is not None or not entry.reason:
+                entry.mark_down(reason, None, now)
+
+    # This host
+
+    def on_endpoints_failed(
+        self, ends: Container[Endpoint], cause: Reason, now: float, *, drop: bool = True
+    ) -> None:
+        """The host says that these local endpoints have stopped working, and why."""
+        for number, entry in self.table.rails().items():
+            if drop and entry.path.local in ends:
+                self._actions.append(DropRail(number, cause))
+        self.table.explain_losses(ends, cause, now)
+
+    def on_host_changed(self, ours: Offer, now: float, ports: dict[str, int] | None = None) -> None:
+        """This is our offer now. A listener also gives its `ports`."""
+        # Even the same offer tells a dialler that its failed paths are worth another try.
+        if ours != self.ours or not self._is_dialler:
+            self._send(NewOffer(ours, ports))
+        self._set_offers(ours, self.theirs, now)
+
+    def _set_offers(self, ours: Offer, theirs: Offer, now: float) -> None:
+        if (ours, theirs) != (self.ours, self.theirs):
+            self.ours, self.theirs = ours, theirs
+            self._ranked, self.no_rdma = self._rank(ours, theirs)
+            self._forget_old_paths()
+        for retry in self._retries.values():
+            retry.on_host_changed()
+        self._review(now)
+
+    def on_drains_changed(self, names: Set[str]) -> None:
+        """These devices, ports, netdevs and addresses of ours are to carry no payload."""
+        self._drained = names
+        for number, entry in self.table.rails().items():
+            self._apply_drain(number, entry)
+
+    def _apply_drain(self, number: int, entry: PathEntry) -> None:
+        end = entry.path.local
+        names = {end.device, f"{end.device}:{end.port}", end.netdev, end.address}
+        if (ours := not names.isdisjoint(self._drained)) != entry.drained_here:
+            self._send(Drain(number, ours))
+            self._set_drain(number, entry, ours, entry.drained_by_peer)
+
+    def _set_drain(self, number: int, entry: PathEntry, ours: bool, theirs: bool) -> None:
+        """A rail is drained while either end has named it."""
+        entry.drained_here, entry.drained_by_peer = ours, theirs
+        self._actions.append(DrainRail(number, ours or theirs))
+
+    # The peer
+
+    def on_control(self, message: PathMessage, now: float) -> None:
+        """Raises ProtocolError."""
+        match message:
+            case Drain(number, drained):
+                if entry := self.table.rails().get(number):
+                    self._set_drain(number, entry, entry.drained_here, drained)
+            case NewOffer(offer, ports):
+                self._ports |= ports or {}
+                self._set_offers(self.ours, offer, now)
+            case LinkRequest():
+                self._on_link_request(message)
+            case LinkReady(number, answer) | LinkRefused(number, answer):
+                if number in self._probes:
+                    self._actions.append(AnswerProbe(number, answer))
+            case ProbeFailed():
+                self._on_failure_report(message, now)
+
+    def on_token(self, number: int, token: object) -> None:
+        """Our end of a negotiated link is made, and the peer needs this to make or use its own."""
+        if number in self._accepting:
+            self._send(LinkReady(number, token))
+        elif (probe := self._probes.get(number)) and probe.path and probe.mtu:
+            self._send(LinkRequest(number, probe.path.local, probe.path.remote, probe.mtu, token))
+
+    # The listener
+
+    def check_room(self) -> Reason | None:
+        """Why one more rail would be too many."""
+        return _TOO_MANY if len(self.table.rails()) >= MAX_RAILS else None
+
+    def offered_path(self, dialler: Endpoint, listener: Endpoint) -> Path | Reason:
+        """The path that the dialler names, if our end of it is on offer."""
+        for end in self.ours.endpoints:
+            if end.key == listener.key and (end.kind, end.family) == (dialler.kind, dialler.family):
+                return Path(end, dialler)
+        detail = f"{self._name} does not offer {listener} now"
+        return Reason("not_offered", detail, "It is tried again when the offer changes.")
+
+    def _on_link_request(self, request: LinkRequest) -> None:
+        number, mtu = request.rail, request.mtu
+        path = self.offered_path(request.dialler, request.listener)
+        if isinstance(path, Reason):
+            return self._refuse(number, path)
+        negotiated = self._transports[path.transport].negotiated
+        if not negotiated or mtu not in MTUS or number in self._accepting:
+            raise ProtocolError("the peer asked for a malformed RDMA rail")
+        if len(self._accepting) + len(self.table.rails()) >= MAX_RAILS:
+            return self._refuse(number, _TOO_MANY)
+        if mtu > (path.local.mtu or 0):
+            detail = f"an MTU of {mtu} is more than the port has now"
+            return self._refuse(number, Reason("not_offered", detail))
+        self._accepting.add(number)
+        self.table.entry(path)
+        return self._actions.append(AcceptLink(number, path, mtu, request.token))
+
+    def on_attempt_ended(self, number: int, failure: Reason | None) -> None:
+        """An `AcceptLink` is over. A failure is one that the dialler could not see for itself."""
+        self._accepting.remove(number)
+        if failure:
+            self._refuse(number, failure)
+
+    def _refuse(self, number: int, reason: Reason) -> None:
+        named = Reason(reason.code, f"on {self._name}, {reason.detail}", reason.remedy)
+        self._send(LinkRefused(number, named))
+
+    def _on_failure_report(self, report: ProbeFailed, now: float) -> None:
+        if report.rail in self._accepting:
+            self._actions.append(AbortAttempt(report.rail, report.reason))
+        entry = self.table.entry(Path(report.listener, report.dialler))
+        if entry.rail is None:
+            entry.mark_down(report.reason, report.step, now)
+        elif entry.rail <= report.rail:
+            self._actions.append(DropRail(entry.rail, report.reason))
+
+    # The dialler
+
+    def tick(self, now: float, answered: float | None) -> None:
+        """`answered` is when we sent the newest record that the peer has confirmed.
+
+        It is None if there is no rail.
+        """
+        for probe in self._probes.values():
+            if probe.deadline <= now and (action := probe.tick(now, answered)):
+                self._actions.append(action)
+        if self._next_review <= now:
+            self._review(now)
+
+    def on_probe_step(self, number: int, step: Step) -> None:
+        if probe := self._probes.get(number):
+            probe.step = step
+
+    def on_other_incarnation(self, number: int, met: Hello, now: float) -> None:
+        """A probe has reached a messenger that is not our peer. It waits to be aborted."""
+        if (probe := self._probes.get(number)) is None:
+            return
+        name, stranger = self._terms.name, self.wrong_peer(met)
+        if probe.path and met.name != name:
+            probe.deadline = math.inf
+            self._actions.append(AbortAttempt(number, stranger))
+        else:
+            detail = f"{name} has restarted, and what it held in memory is gone"
+            restarted = Reason("peer_restarted", detail, "Connect again.")
+            probe.on_other_incarnation(stranger, restarted, now)
+
+    def wrong_peer(self, met: Hello) -> Reason:
+        detail = f"another messenger, {met.name!r}, answers at this address of {self._terms.name!r}"
+        return Reason(
+            "wrong_peer", detail, "Give each host addresses of its own, or narrow rails=."
+        )
+
+    def on_probe_failed(
+        self, number: int, failure: Reason, diagnosis: Reason, now: float, all_rails: int
+    ) -> None:
+        """`diagnosis` is the likely cause, and `all_rails` counts the whole messenger's."""
+        if (probe := self._finish_probe(number)) is None:
+            return
+        retry, path = probe.retry, probe.path or self._dialled
+        vanished = probe.step == "mtu" and failure.code in ("probe_timeout", "retry_exceeded")
+        smaller_mtu = probe.mtu // 2 if vanished and probe.mtu and probe.mtu > MTUS[0] else None
+        retry.on_failed(now, self._max_wait(retry, all_rails), smaller_mtu)
+        if path and (entry := self.table.entry(path)).rail is None:
+            step: Step | None = probe.step
+            if probe.path and retry.joined_at is None:
+                failure = diagnosis
+            elif entry.reason:  # it is still down for the reason that we gave
+                failure, step = entry.reason, entry.step
+            self._report_failure(number, path, failure, step, now)
+        self._review(now)
+
+    def _note_success(self, number: int, path: Path, now: float) -> None:
+        probe = self._finish_probe(number)
+        self._retry(path).on_joined(now)
+        if probe is None or probe.path is None:  # it was dialled by the user's address
+            self._dialled = path if path.is_dialled else None
+            self._retry(None).on_joined(now)
+
+    def _finish_probe(self, number: int) -> Probe | None:
+        if probe := self._probes.pop(number, None):
+            probe.retry.probing_since = None
+        return probe
+
+    def _report_failure(
+        self, number: int, path: Path, reason: Reason, step: Step | None, now: float
+    ) -> None:
+        entry = self.table.entry(path)
+        is_news = entry.reason is None or entry.reason.code != reason.code
+        entry.mark_down(reason, step, now)
+        # The listener holds its end of a negotiated link until it hears.
+        if not path.is_dialled and (is_news or self._transports[path.transport].negotiated):
+            self._send(ProbeFailed(number, path.local, path.remote, reason, step))
+
+    def _retry(self, path: Path | None) -> RetryState:
+        """None stands for dialling the user's address afresh."""
+        return self._retries.setdefault(path and path.key, RetryState())
+
+    def _is_served(self) -> bool:
+        return any(self._rank_of(entry.path) is not None for entry in self.table.rails().values())
+
+    def _max_wait(self, retry: RetryState, all_rails: int) -> float:
+        """A path that has worked is expected back soon, and one that never has is not."""
+        if not self._is_served():
+            return self._step_time
+        if retry.joined_at is None:
+            return MAX_WAIT
+        return max(self._step_time / 2, all_rails / _PROBES_PER_SECOND)
+
+    def _review(self, now: float) -> None:
+        """Start every probe that is due, and note when the next will be."""
+        if self._ended or not self._is_dialler:
+            return
+        self._next_review = math.inf
+        live, served = [entry.path for entry in self.table.rails().values()], self._is_served()
+        better: list[tuple[Path, RetryState]] = []
+        for path in self._wanted(live):
+            retry = self._retry(path)
+            # A connection with no rail at all takes even one that flaps.
+            due = max(retry.retry_at, retry.held_until if served else 0)
+            if path:
+                rivals = (rival for other, rival in better if other.conflicts(path))
+                due = max([due, *(rival.preferred_until(self._step_time) for rival in rivals)])
+                better.append((path, retry))
+            if retry.probing_since is not None:
+                continue
+            if due > now:
+                self._next_review = min(self._next_review, due)
+            elif len(self._probes) + len(live) < MAX_RAILS:
+                self._start_probe(path, retry, now)
+
+    def _wanted(self, live: list[Path]) -> list[Path | None]:
+        for path in self._ranked:
+            if not self._transports[path.transport].negotiated:
+                self._dialable[path.key] = path
+        if not live:  # the peer's offer may be stale, and there is no rail to negotiate over
+            return [None, *list(self._dialable.values())[-MAX_RAILS // 2 :]]
+        wanted: list[Path | None] = [p for p in self._ranked if not any(map(p.conflicts, live))]
+        if self._dialled and not any(path.is_dialled for path in live):
+            wanted.append(None)
+        return wanted
+
+    def _start_probe(self, path: Path | None, retry: RetryState, now: float) -> None:
+        self._numbered = number = self._numbered + 1
+        mtu = port = None
+        if path:
+            self.table.entry(path)
+            if self._transports[path.transport].negotiated:
+                mtu = retry.mtu or path.mtu
+            else:
+                port = self._ports.get(path.remote.address)
+        retry.probing_since = now
+        self._probes[number] = Probe(number, path, mtu, retry, self._step_time, now)
+        has_worked = retry.joined_at is not None
+        self._actions.append(StartProbe(number, path, mtu, port, retry.failures, has_worked))
+
+    def _forget_old_paths(self) -> None:
+        """Addresses come and go, and what we remember of them must not grow for ever."""
+        self._dialable = dict(list(self._dialable.items())[-MAX_RAILS // 2 :])
+        live = (entry.path for entry in self.table.rails().values())
+        paths = [*self._dialable.values(), *self._ranked, *live]
+        keys, addresses = {None, *(p.key for p in paths)}, {p.remote.address for p in paths}
+        addresses.update(end.address for end in self.theirs.endpoints)
+        self._retries = {key: each for key, each in self._retries.items() if key in keys}
+        self._ports = {each: port for each, port in self._ports.items() if each in addresses}
+
+
+def _remark(entry: PathEntry) -> Reason | None:
+    """What there is to say of a path that has just become a rail."""
+    path = entry.path
+    if entry.mtu != path.mtu:
+        return Reason(
+            "mtu_reduced",
+            f"packets of {path.mtu} bytes vanish on this path, so its MTU is {entry.mtu}",
+            "Raise the MTU of the switches and routers on the way to that of the cards.",
+        )
+    if entry.reason and not path.warning:
+        return Reason("returned", f"it works again, after: {entry.reason.detail}")
+    return path.warning

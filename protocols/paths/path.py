@@ -1,0 +1,77 @@
+"""Paths."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Final, Literal
+
+from ..endpoint import Endpoint, TransportName
+from ..errors import Reason
+
+DIALLED: Final = "dialled"
+"""The group of both ends of a path that `is_dialled`."""
+
+
+class Distance(enum.IntEnum):
+    """How far apart the ends of a path seem to be. Nearer is likelier to work."""
+
+    SAME_SUBNET = 0
+    ROUTED = 1
+    LINK_LOCAL = 2
+    NO_ROUTE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """A pair of endpoints, one on each host, that might work."""
+
+    local: Endpoint
+    remote: Endpoint
+    distance: Distance = Distance.SAME_SUBNET
+    shares: Literal["local", "remote"] | None = None
+    """The end with fewer selectors. Its groups serve each selector of the other end."""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.local.key, self.remote.key
+
+    @property
+    def transport(self) -> TransportName:
+        return self.local.transport
+
+    @property
+    def is_dialled(self) -> bool:
+        """Whether it leads to the address that the user gave, and is none of the offered pairs."""
+        return self.local.group == DIALLED
+
+    @property
+    def mtu(self) -> int | None:
+        return min(filter(None, (self.local.mtu, self.remote.mtu)), default=None)
+
+    @property
+    def groups(self) -> tuple[tuple[str, int], tuple[str, int]]:
+        return (
+            (self.local.group, self.remote.selector if self.shares == "local" else 0),
+            (self.remote.group, self.local.selector if self.shares == "remote" else 0),
+        )
+
+    def conflicts(self, other: Path) -> bool:
+        """Whether the two are alternatives, of which only one may be a rail."""
+        ours, theirs = self.groups, other.groups
+        return self.transport == other.transport and (ours[0] == theirs[0] or ours[1] == theirs[1])
+
+    @property
+    def warning(self) -> Reason | None:
+        ours, theirs = self.local.traffic_class >> 2, self.remote.traffic_class >> 2
+        if ours == theirs:
+            return None
+        return Reason(
+            "dscp_differs",
+            f"{self.local.address} marks its traffic with DSCP {ours} and {self.remote.address} "
+            f"with DSCP {theirs}, so one direction may miss the lossless queue",
+            f"Give the selectors at both ends dscp={max(ours, theirs)}.",
+        )
+
+    def __str__(self) -> str:
+        return f"{self.local} to {self.remote}"
