@@ -51,6 +51,7 @@ class Channel(trio.abc.Channel[Any]):
         self._waiters = waiters = driver.add_channel(number)
         self._senders, self._receivers = waiters.senders, waiters.receivers
         self._slice = driver.runtime.time_slice
+        self._may_be_cancelled = driver.runtime.may_be_cancelled
         self._loss_reported = name.startswith(RESERVED)  # our own layers do their own reporting
 
     def __del__(self) -> None:
@@ -86,13 +87,19 @@ class Channel(trio.abc.Channel[Any]):
 
         If it is cancelled, nothing is sent. Once it returns, the caller may change its buffers.
         """
-        await checkpoint_if_cancelled()
-        if type(value) is bytes:
-            kind = RAW
-        else:
+        if self._may_be_cancelled():
+            await checkpoint_if_cancelled()
+        kind = RAW
+        if type(value) is not bytes:
             value, kind = self._codec.encode(value)
-        if type(value) is not bytes or not self._try_send(value, kind):
+        if (
+            type(value) is not bytes  # views, which may have to be copied first
+            or self._senders.tasks
+            or not self._core.try_send(self._number, value, kind, 0)
+        ):
             await self._send_in_turn(value, kind)
+        elif not self._driver.flush_is_due:
+            self._driver.on_queued()
         time_slice = self._slice
         if time_slice.clock() > time_slice.ends:
             await time_slice.yield_now()
@@ -121,14 +128,6 @@ class Channel(trio.abc.Channel[Any]):
         await self._slice.yield_if_over()
         return released
 
-    def _try_send(self, data: bytes, kind: int) -> bool:
-        """Commit a message, unless other tasks are ahead of it or the core says not now."""
-        if self._senders.tasks or not self._core.try_send(self._number, data, kind, 0):
-            return False
-        if not self._driver.flush_is_due:
-            self._driver.on_queued()
-        return True
-
     async def _send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int = 0) -> None:
         """Wait for room, and commit. With no tag, what the caller may change is copied first."""
         parts = data if isinstance(data, list) else [memoryview(data)]
@@ -137,9 +136,11 @@ class Channel(trio.abc.Channel[Any]):
         task = self._senders.join()
         try:
             await self._wait_for_room(task, size)
-            if not tag and size > self._core.max_inline:
-                parts = await snapshot(parts)
-            while not self._core.try_send(self._number, parts, kind, tag):
+            if size <= self._core.max_inline:
+                data = b"".join(parts)
+            else:
+                data = parts if tag else await snapshot(parts)
+            while not self._core.try_send(self._number, data, kind, tag):
                 await self._wait_for_room(task, size)
         finally:
             self._senders.leave(task)
@@ -199,19 +200,22 @@ class Channel(trio.abc.Channel[Any]):
         return None
 
     def _request_acknowledgement(self) -> None:
-        self._core.watch_channel(self._number)
+        self._core.watch_acknowledgements(self._number)
         self._driver.request_acknowledgement()
 
     # Receiving
 
     async def receive(self) -> Any:
         """The next message. Raises `trio.EndOfChannel` after the last. Cancelling loses nothing."""
-        await checkpoint_if_cancelled()
-        message = None
+        if self._may_be_cancelled():
+            await checkpoint_if_cancelled()
+        core, message = self._core, None
         if not self._receivers.tasks:
-            message = self._try_receive()
+            message = core.try_receive(self._number, None)
             if message is None and self._driver.poll():
-                message = self._try_receive()
+                message = core.try_receive(self._number, None)
+            if core.has_urgent:
+                self._driver.flush()
         if message is None:
             message = await self._receive_in_turn()
         value = self._codec.decode(message) if type(message) is tuple else message
@@ -280,7 +284,9 @@ class Channel(trio.abc.Channel[Any]):
         """The first in the queue reads a large message itself, for as long as it keeps coming."""
         time_slice = self._slice
         if not self._core.unread(self._number):
-            self._check_receivable()
+            if not self._core.watch_input(self._number):
+                failure = self._check_open().failure
+                raise self._broken(failure) if failure else trio.EndOfChannel
             await self._receivers.sleep(task)
         elif not self._driver.poll():
             await self._receivers.sleep(task)
@@ -289,14 +295,6 @@ class Channel(trio.abc.Channel[Any]):
         else:
             return
         time_slice.renew()
-
-    def _check_receivable(self) -> None:
-        """Raise unless more may come."""
-        status = self._check_open()
-        if status.failure:
-            raise self._broken(status.failure)
-        if status.receiving is not ReceiveState.OPEN:
-            raise trio.EndOfChannel
 
     async def _release_buffer(self) -> None:
         """Move whatever has landed in the caller's buffer, and not been received, out of it."""

@@ -55,7 +55,8 @@ class LayerChannel:
     """A layer's channel. `public` has the calls that users have, and this has the rest."""
 
     def __init__(self, channel: Channel) -> None:
-        self.public, self._driver = channel, channel._driver
+        self.public, self._driver, self._core = channel, channel._driver, channel._core
+        self._number, self._senders = channel._number, channel._senders
         self.max_inline = channel._core.max_inline
         """The largest message that holds up nothing behind it."""
         self.decode = channel._codec.decode
@@ -87,16 +88,19 @@ class LayerChannel:
         `more` says that others are about to follow, so that this one is not written alone.
         """
         driver = self._driver
-        if not driver.flush_is_due:
-            self._batched = 0
-            if more:
-                driver.flush_soon()
-        if not self.public._try_send(data, RAW):
+        if self._senders.tasks or not self._core.try_send(self._number, data, RAW, 0):
             self.public._check_sendable()
             return False
-        self._batched += 1
-        if self._batched >= _BATCH:
-            driver.flush()
+        if driver.flush_is_due:
+            self._batched += 1
+            if self._batched >= _BATCH:
+                driver.flush()
+        else:
+            self._batched = 1
+            if more:
+                driver.flush_soon()
+            else:
+                driver.on_queued()
         return True
 
     async def send_encoded(self, data: Encoded) -> None:
@@ -110,13 +114,17 @@ class LayerChannel:
 
         It is for raw messages: any packed one after the first is left undecoded.
         """
-        messages, try_receive = [await self.public.receive()], self.public._try_receive
-        while len(messages) <= 2 * _BATCH and (message := try_receive()) is not None:
+        messages, core, number = [await self.public.receive()], self._core, self._number
+        for _ in range(2 * _BATCH):
+            if (message := core.try_receive(number, None)) is None:
+                break
             messages.append(message)
+        if core.has_urgent:
+            self._driver.flush()
         return messages
 
     def has_unread(self) -> bool:
-        return bool(self._driver.core.unread(self.public._number))
+        return self._core.unread(self._number) > 0
 
     async def wait_stopped(self) -> None:
         """Wait until nobody will read what we send. This needs no reading of ours."""

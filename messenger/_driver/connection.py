@@ -238,7 +238,8 @@ class ConnectionDriver:
     def _read_carriers(self) -> bool:
         for rail in self._carriers:
             if rail.read():
-                self.flush()
+                if not self.core.is_idle() or self.core.deadline != self._deadline:
+                    self.flush()
                 return True
         return False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,27 @@ def run_queue() -> Sized:
     except AttributeError:
         return _PublicRunQueue()
     return queue
+
+
+def cancellation_test() -> Callable[[], bool]:
+    """Return a test that is false only if `checkpoint_if_cancelled` would do nothing.
+
+    That coroutine costs a third of a small `send`, and this costs half as much.
+    """
+    library: Any = trio
+
+    def may_be_cancelled() -> bool:
+        task = context.task
+        task._cancel_points += 1  # for trio.testing.assert_checkpoints
+        cancelled: bool = task._cancel_status.effectively_cancelled or task._runner.ki_pending
+        return cancelled
+
+    try:
+        context = library._core._run.GLOBAL_RUN_CONTEXT
+        may_be_cancelled()
+    except AttributeError:
+        return lambda: True
+    return may_be_cancelled
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from .scheduler import Scheduler
 
 CHANNEL_CLOSED = Reason("channel_closed", "the peer closed the channel")
 _MAX_URGENT = 250_000
+_FRAME_HEADER = FRAME.size
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,11 +37,13 @@ class Limits:
 class ChannelCore:
     """Both halves of one channel."""
 
-    __slots__ = ("inbound", "number", "outbound", "ready")
+    __slots__ = ("awaited", "inbound", "number", "outbound", "ready")
 
     def __init__(self, number: int, outbound: Outbound, inbound: Inbound) -> None:
         self.number, self.outbound, self.inbound = number, outbound, inbound
-        self.ready = ChannelReady(number)  # made once, since each frame queues it
+        self.ready = ChannelReady(number)  # made once, since most frames queue it
+        self.awaited = False
+        """Whether a receiver sleeps until the next message."""
 
     def status(self) -> ChannelStatus:
         outbound, inbound = self.outbound, self.inbound
@@ -161,7 +164,7 @@ class ChannelTable:
     def on_segment(self, segment: Body) -> None:
         end, size = 0, len(segment)
         while end < size:
-            start = end + FRAME.size
+            start = end + _FRAME_HEADER
             if start > size:
                 raise ProtocolError("a segment ends inside a frame's header")
             kind, number, length = FRAME.unpack_from(segment, end)
@@ -173,7 +176,9 @@ class ChannelTable:
                 self._on_inactive(kind, number, segment[start:end])
             elif kind < BATCH:
                 channel.inbound.on_message(bytes(segment[start:end]), kind)
-                self._events.append(channel.ready)
+                if channel.awaited:
+                    channel.awaited = False
+                    self._events.append(channel.ready)
             else:
                 self._on_frame(channel, kind, frames.unpack(segment[start:end]))
                 self.on_change(channel)

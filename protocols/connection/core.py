@@ -18,7 +18,7 @@ from functools import partial
 
 from .. import control, frames
 from ..errors import ProtocolError, Reason
-from ..frames import UNIT
+from ..frames import OVERHEAD, UNIT
 from ..records import (
     ACK,
     CHUNK,
@@ -46,7 +46,7 @@ from .reader import RecordReader
 from .reassembly import Reassembly
 from .scheduler import Scheduler, Segment
 from .sequence import HOLDING_COST, SEND_AHEAD, Sequencer
-from .states import CONNECTION, ConnectionState, Trigger, advance
+from .states import CONNECTION, ConnectionState, ReceiveState, Trigger, advance
 
 CLOSED = Reason("closed", "the connection was closed")
 _TICK = 0.02
@@ -127,10 +127,16 @@ class ConnectionCore:
     ) -> bool:
         """Commit a message of `kind` RAW or PACKED. False means no room, or that it never will go.
 
-        Parts that add up to more than `max_inline` are read until the peer holds them. Unless
-        `tag` is 0, `MessageReleased` then says so.
+        One of more than `max_inline` bytes may be given in parts, which are read until the peer
+        holds them. Unless `tag` is 0, `MessageReleased` then says so.
         """
         outbound = self._held[channel].outbound
+        # Most small messages join an open batch, which takes less time than a further call would.
+        cost = len(message) + OVERHEAD
+        if cost <= outbound.room and kind == outbound.batch_kind and type(message) is bytes:
+            outbound.room -= cost
+            outbound.batch.append(message)
+            return True
         if not outbound.push(message, kind, tag):
             return False
         if not outbound.scheduled:
@@ -200,7 +206,13 @@ class ConnectionCore:
     def channel_status(self, channel: int) -> ChannelStatus:
         return self._held[channel].status()
 
-    def watch_channel(self, channel: int) -> None:
+    def watch_input(self, channel: int) -> bool:
+        """Give `ChannelReady` for the next message. False means that no more will come."""
+        held = self._held[channel]
+        held.awaited = True
+        return held.inbound.state is ReceiveState.OPEN
+
+    def watch_acknowledgements(self, channel: int) -> None:
         """From now on, give `ChannelReady` when the peer acknowledges its messages."""
         self._held[channel].outbound.watched = True
 
@@ -350,6 +362,19 @@ class ConnectionCore:
     def has_events(self) -> bool:
         return bool(self._events)
 
+    def is_idle(self) -> bool:
+        """True only if there is no event and no record. It costs less than asking for both."""
+        scheduler = self._scheduler
+        return not (
+            self._events
+            or self._signals
+            or self._urgent
+            or self._controls
+            or self._resend
+            or scheduler.with_frames
+            or scheduler.with_chunks
+        )
+
     def send_control(self, message: control.Message) -> None:
         """Send it once, in order, and over any rail at all."""
         if not self.reason:
@@ -371,7 +396,7 @@ class ConnectionCore:
         if (self._controls or self._resend) and (record := self._next_queued(now)):
             return record
         scheduler = self._scheduler
-        chunk_is_next = bool(scheduler.with_chunks) and scheduler.chunk_is_next()
+        chunk_is_next = scheduler.chunk_is_next() if scheduler.with_chunks else False
         if (self._urgent or (scheduler.with_frames and not chunk_is_next)) and (
             self._ahead < SEND_AHEAD and (rail := self._rail_for_segment())
         ):

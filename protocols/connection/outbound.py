@@ -76,14 +76,17 @@ class Outbound:
         self.stop_reason: Reason | None = None
 
         self._window, self._max_inline, self._max_size = limits
-        self.credit = self._window
+        self._credit = self._window  # before what has been taken from `room`
         self._consumed = 0
         self._wanted = 0
 
-        self._batch: list[bytes] = []
-        self._batch_kind = frames.RAW
-        self._batch_cost = 0
-        self._frames: deque[tuple[bytes, int]] = deque()  # each with `_framed` as it then stood
+        self.batch: list[bytes] = []
+        self.batch_kind = frames.RAW
+        self.room = 0
+        """A message of the batch's kind may join it by taking its cost from this."""
+        self._first_room = 0  # `room`, as it was when the batch began
+        self._batch_limit = min(self._max_inline + OVERHEAD, MAX_INLINE)
+        self.frames: deque[tuple[bytes, int]] = deque()  # each with `_framed` as it then stood
         self._framed = 0  # messages, and then one more for the end
         self.scheduled = False
         """Whether the scheduler knows that there are frames."""
@@ -98,8 +101,12 @@ class Outbound:
         self.uncut: deque[Grant] = deque()
 
     @property
+    def credit(self) -> int:
+        return self._credit - self._first_room + self.room
+
+    @property
     def sent(self) -> int:
-        return self._framed + len(self._batch) - self.state.has_sent_end
+        return self._framed + len(self.batch) - self.state.has_sent_end
 
     @property
     def acknowledged(self) -> int:
@@ -116,34 +123,36 @@ class Outbound:
 
     @property
     def has_frames(self) -> bool:
-        return bool(self._frames or self._batch)
+        return bool(self.frames or self.batch)
 
     # From the user
 
     def push(self, message: bytes | list[memoryview], kind: int, tag: int) -> bool:
-        """Commit a message, unless the window lacks room or the channel has ended."""
+        """Commit a message that does not join the batch, if there is room and it has not ended."""
         if type(message) is not bytes or (size := len(message)) > self._max_inline:
             parts = message if isinstance(message, list) else [memoryview(message)]
-            return self._push_parts(parts, kind, tag)
+            return self._announce(parts, kind, tag)
         cost = size + OVERHEAD
-        if cost > self.credit or self.state is not _OPEN:
-            return self.has_room(size)
-        if kind != self._batch_kind or self._batch_cost + cost > MAX_INLINE:
+        if self.batch:
+            if not self.has_room(size):
+                return False
             self._close_batch()
-            self._batch_kind = kind
-        self.credit -= cost
-        self._batch_cost += cost
-        self._batch.append(message)
+        elif cost > self._credit or self.state is not _OPEN:
+            return self.has_room(size)
+        self.batch.append(message)
+        self.batch_kind = kind
+        credit, limit = self._credit, self._batch_limit
+        self._credit = credit - cost
+        self.room = self._first_room = (credit if credit < limit else limit) - cost
         return True
 
-    def _push_parts(self, parts: list[memoryview], kind: int, tag: int) -> bool:
+    def _announce(self, parts: list[memoryview], kind: int, tag: int) -> bool:
         sizes = [len(part) for part in parts]
         if not self.has_room(size := sum(sizes)):
             return False
-        if size <= self._max_inline:
-            return self.push(b"".join(parts), kind, tag)
+        assert size > self._max_inline
         cost, number = frames.cost_of(size, self._window), self.sent
-        self.credit -= cost
+        self._credit -= cost
         self._outgoing[number] = Outgoing(parts, tag, oversize=cost == OVERHEAD)
         self._queue(frame(frames.ANNOUNCE, self.channel, number, kind, sizes))
         return True
@@ -179,43 +188,47 @@ class Outbound:
     def _queue(self, data: bytes, count: int = 1) -> None:
         self._close_batch()
         self._framed += count
-        self._frames.append((data, self._framed))
+        self.frames.append((data, self._framed))
 
     def _close_batch(self) -> None:
-        if self._batch:
-            self._frames.append((self._frame_batch(), self._framed))
+        if self.batch:
+            self.frames.append(self._frame_batch())
 
     # For the scheduler
 
     def next_size(self) -> int:
-        return len(self._frames[0][0]) if self._frames else self._batch_cost
+        if self.frames:
+            return len(self.frames[0][0])
+        return len(self.batch[0]) + OVERHEAD + self._first_room - self.room if self.batch else 0
 
     def take_frame(self) -> tuple[bytes, int]:
         """Take the next frame, with what `delivered` becomes when it is acknowledged."""
-        if self._frames:
-            taken = self._frames.popleft()
+        if self.frames:
+            taken = self.frames.popleft()
             self.scheduled = self.has_frames
             return taken
         self.scheduled = False
-        return (self._frame_batch(), self._framed) if self._batch else (b"", self.delivered)
+        return self._frame_batch() if self.batch else (b"", self.delivered)
 
-    def _frame_batch(self) -> bytes:
-        batch = self._batch
+    def _frame_batch(self) -> tuple[bytes, int]:
+        batch = self.batch
         if len(batch) == 1:
-            kind, payload = self._batch_kind, batch[0]
+            kind, payload = self.batch_kind, batch.pop()
+            self._framed += 1
         else:
-            kind, payload = self._batch_kind + BATCH, frames.pack(batch)
-        self._framed += len(batch)
-        self._batch_cost = 0
-        batch.clear()
-        return FRAME.pack(kind, self.channel, len(payload)) + payload
+            kind, payload = self.batch_kind + BATCH, frames.pack(batch)
+            self._framed += len(batch)
+            self._credit -= self._first_room - self.room
+            batch.clear()
+        self.room = self._first_room = 0
+        return FRAME.pack(kind, self.channel, len(payload)) + payload, self._framed
 
     # From the peer
 
     def on_credit(self, consumed: int) -> None:
         if not 0 <= consumed - self._consumed <= self._window - self.credit:
             raise ProtocolError("the peer returned credit that was never spent")
-        self.credit += consumed - self._consumed
+        self._credit += consumed - self._consumed
         self._consumed = consumed
 
     def on_grant(self, number: int, message: int, loans: dict[int, tuple[int, int]]) -> None:
@@ -239,7 +252,7 @@ class Outbound:
         self._final_acknowledged = self.acknowledged
         self.state, self.stop_reason = advance(SENDING, self.state, Trigger.STOP), reason
         self._close_batch()
-        self._frames.clear()
+        self.frames.clear()
         for message, outgoing in list(self._outgoing.items()):
             outgoing.ungranted.clear()
             self._release_if_idle(message)

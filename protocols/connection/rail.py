@@ -97,9 +97,9 @@ class Rail:
         flight = self.flight
         if not 0 < count - self.confirmed <= len(flight):
             raise ProtocolError("the peer confirmed records that were not sent")
-        was_full = self.in_flight >= self.window
         began, total = now, 0
-        for _ in range(count - self.confirmed):
+        while self.confirmed < count:
+            self.confirmed += 1
             item, size, sent = flight.popleft()
             total += size
             if item is not None:
@@ -108,9 +108,9 @@ class Rail:
                     began = sent
             elif sent == self.progress:  # a ping with nothing ahead of it
                 self._time_round_trip(now - sent)
-        self.confirmed = count
         self.in_flight -= total
         if total >= ACK_EVERY:
+            was_full = self.in_flight + total >= self.window
             self._time_transfer(total, now - max(began, self.progress), was_full)
             self.timed_at = now
         self.progress, self.answered, self.doubted = now, sent, None

@@ -61,9 +61,13 @@ class Scheduler:
         return 1 + (self.with_frames[0][2].next_size() if self.with_frames else 0)
 
     def take_segment(self, number: int, urgent_only: bool) -> Segment:
+        urgent, waiting = self.urgent, self.with_frames
+        if len(waiting) == 1 and not (urgent or self.with_chunks or waiting[0][2].frames):
+            outbound = waiting.pop()[2]  # one channel's batch, with nothing to gather
+            data, delivered = outbound.take_frame()
+            return Segment(number, data, [(outbound, delivered)])
         frames: list[Frame] = []
-        receipts = []
-        size, urgent, waiting = 0, self.urgent, self.with_frames
+        receipts, size = [], 0
         while urgent and size < MAX_INLINE:
             frames.append(urgent.popleft())
             size += len(frames[-1])

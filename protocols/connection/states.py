@@ -57,7 +57,7 @@ class SendState(Enum):
 
     @property
     def has_sent_end(self) -> bool:
-        return self not in (SendState.OPEN, SendState.STOPPED)
+        return self in _SENT_END
 
 
 class ReceiveState(Enum):
@@ -73,6 +73,7 @@ class ReceiveState(Enum):
 
 
 _T, _C, _S, _R = Trigger, ConnectionState, SendState, ReceiveState
+_SENT_END = (_S.ENDED, _S.RESET, _S.DONE)
 
 CONNECTION: Final = {
     _C.OPEN: {_T.CLOSE: _C.CLOSING, _T.STOP: _C.ENDED, _T.ABORT: _C.CLOSED},

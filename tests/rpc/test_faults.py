@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import messenger
 from messenger import rpc
+from messenger._api.layer import LayerChannel
 from messenger.protocols import rpc as envelopes
-from messenger.protocols.frames import RAW
 from messenger.testing import Fabric
 
 from ..support import simulated
@@ -151,7 +151,7 @@ async def test_a_client_that_ignores_the_limit_is_dropped(fabric):
         channel = rig.ours._open(envelopes.SHARED)
         for number in range(4200):
             header = envelopes.REQUEST.pack(envelopes.CALL, number, math.inf)
-            assert channel._try_send(header + msgpack.packb(["wait", [0], {}]), RAW)
+            assert LayerChannel(channel).try_send(header + msgpack.packb(["wait", [0], {}]))
         with pytest.raises(messenger.ChannelBroken, match="too many"):
             await channel.receive()
         assert await rig.client.call("later", 1) == 1
