@@ -10,7 +10,7 @@ demo: .venv/.package
 test: lint
 	$(BIN)/python -m tests.lab.install
 	$(BIN)/python -m tests.on_wheel
-	$(BIN)/pytest -m "lab or packaging"
+	$(BIN)/pytest -m "lab or packaging or release"
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -20,7 +20,7 @@ lint: .venv/.dev
 		-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
 quick: .venv/.dev
-	$(BIN)/pytest -n 2 -m "not (lab or packaging or standin or netns or slow)"
+	$(BIN)/pytest -n 2 -m "not (lab or packaging or release or standin or netns or slow)"
 
 wheels: .venv/.dev
 	$(BIN)/python -m tests.on_wheel --all

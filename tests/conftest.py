@@ -5,6 +5,8 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
+from .release.install import install
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,6 +29,11 @@ def _own_environment(monkeypatch, _status_dir):
 def _status_dir():
     with tempfile.TemporaryDirectory() as folder:
         yield folder
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(autouse=True)

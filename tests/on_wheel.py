@@ -68,7 +68,7 @@ def check(version, wheel, folder):
         return os.environ.get("CI") != "true"
     for name in NEEDED:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
-    left_out = "lab or packaging"
+    left_out = "lab or packaging or release"
     if version != VERSIONS[0] and "--all" not in sys.argv:
         left_out += " or standin or netns or hypothesis or slow"
     own = folder / "venv/bin/python"

@@ -163,7 +163,7 @@ def forget_duplicates(self, number, body, deliver, receive=sequence.Sequencer.re
     [
         (sequence.Sequencer, "receive", forget_duplicates),
         (core.ConnectionCore, "_requeue", lambda self, rail: None),
-        (inbound.Inbound, "_give_credit", lambda self: None),
+        (inbound.Inbound, "give_credit", lambda self: None),
     ],
     ids=["duplicate detection", "replay", "credit return"],
 )

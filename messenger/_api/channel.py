@@ -89,11 +89,12 @@ class Channel(trio.abc.Channel[Any]):
         """
         if self._may_be_cancelled():
             await checkpoint_if_cancelled()
-        kind = RAW
+        kind, has_views = RAW, False
         if type(value) is not bytes:
             value, kind = self._codec.encode(value)
+            has_views = type(value) is list  # of memory that may have to be copied first
         if (
-            type(value) is not bytes  # views, which may have to be copied first
+            has_views
             or self._senders.tasks
             or not self._core.try_send(self._number, value, kind, 0)
         ):
@@ -212,10 +213,10 @@ class Channel(trio.abc.Channel[Any]):
         core, message = self._core, None
         if not self._receivers.tasks:
             message = core.try_receive(self._number, None)
-            if message is None and self._driver.poll():
-                message = core.try_receive(self._number, None)
             if core.has_urgent:
                 self._driver.flush()
+            if message is None and self._driver.poll():
+                message = self._try_receive()
         if message is None:
             message = await self._receive_in_turn()
         value = self._codec.decode(message) if type(message) is tuple else message

@@ -28,21 +28,21 @@ def run_queue() -> Sized:
     return queue
 
 
-def cancellation_test() -> Callable[[], bool]:
+def cancellation_test() -> Callable[[], object]:
     """Return a test that is false only if `checkpoint_if_cancelled` would do nothing.
 
     That coroutine costs a third of a small `send`, and this costs half as much.
     """
     library: Any = trio
 
-    def may_be_cancelled() -> bool:
+    def may_be_cancelled() -> object:
         task = context.task
         task._cancel_points += 1  # for trio.testing.assert_checkpoints
-        cancelled: bool = task._cancel_status.effectively_cancelled or task._runner.ki_pending
-        return cancelled
+        return task._cancel_status.effectively_cancelled or runner.ki_pending
 
     try:
         context = library._core._run.GLOBAL_RUN_CONTEXT
+        runner = context.runner
         may_be_cancelled()
     except AttributeError:
         return lambda: True

@@ -153,7 +153,17 @@ class ConnectionCore:
         A large raw message that has not begun to cross lands in `into`, and is returned as b"".
         Whoever gives a buffer must end with `release_buffer`.
         """
-        message = self._held[channel].inbound.take(into)
+        inbound = self._held[channel].inbound
+        inbox = inbound.inbox
+        # As in `try_send`, the common case is not worth a further call.
+        if inbox and type(head := inbox[0]) is bytes and into is None:
+            inbound.until_credit = left = inbound.until_credit - len(head) - OVERHEAD
+            inbox.popleft()
+            if left <= 0:
+                inbound.give_credit()
+                self.has_urgent = True
+            return head
+        message = inbound.take(into)
         if self._urgent:
             self.has_urgent = True
         return message

@@ -63,8 +63,8 @@ class Inbound:
         self.failure: Reason | None = None
         self.inbox: deque[Message | Incoming] = deque()
 
-        self._consumed = 0  # the cost of all that was taken from the inbox
-        self._credit_due = window // 4  # once `_consumed` reaches this
+        self.until_credit = self._credit_due = window // 4
+        """Each message that leaves the inbox takes its cost from this. At 0, credit is returned."""
         self._allowance = window
         self._credited = self._wanted = 0
 
@@ -77,6 +77,11 @@ class Inbound:
         self._borrower: Incoming | None = None  # which lands in a receiver's buffer
         self._moving: tuple[bytes, memoryview] | None = None  # its new memory, once that has left
         self._moved = 0
+
+    @property
+    def _consumed(self) -> int:
+        """The cost of all that has left the inbox."""
+        return self._credit_due - self.until_credit
 
     @property
     def finished(self) -> bool:
@@ -117,9 +122,9 @@ class Inbound:
 
     def on_want(self, consumed: int) -> None:
         self._wanted = consumed
-        self._credit_due = min(self._credit_due, consumed)
-        if self._consumed >= self._credit_due:
-            self._give_credit()
+        self._set_credit_due(min(self._credit_due, consumed))
+        if self.until_credit <= 0:
+            self.give_credit()
 
     def on_block(self, block: Block) -> None:
         """One of this channel's blocks is whole."""
@@ -178,34 +183,37 @@ class Inbound:
             return None
         message = inbox.popleft()
         if isinstance(message, bytes):
-            self._consumed += len(message) + OVERHEAD
+            self.until_credit -= len(message) + OVERHEAD
         elif isinstance(message, tuple):
-            self._consumed += len(message[0]) + OVERHEAD
+            self.until_credit -= len(message[0]) + OVERHEAD
         elif message.missing:
             inbox.appendleft(message)
             self._ask_for(message, into)
             return None
         else:
             message = self._unwrap(message)
-        if self._consumed >= self._credit_due:
-            self._give_credit()
+        if self.until_credit <= 0:
+            self.give_credit()
         return message
 
     def _unwrap(self, incoming: Incoming) -> Message:
-        self._consumed += incoming.cost
+        self.until_credit -= incoming.cost
         if incoming is self._borrower:
             self._borrower = None
             return b""
         return incoming.parts if incoming.kind else incoming.parts[0]
 
-    def _give_credit(self) -> None:
-        self._credit_due = self._consumed + self._window // 4
-        if self._consumed < self._wanted < self._credit_due:
-            self._credit_due = self._wanted
-        if self._consumed > self._credited and self.state is _OPEN:
-            self._allowance += self._consumed - self._credited
-            self._credited = self._consumed
-            self._urgent.append(frame(frames.CREDIT, self._channel, self._consumed))
+    def _set_credit_due(self, consumed: int) -> None:
+        self.until_credit, self._credit_due = consumed - self._consumed, consumed
+
+    def give_credit(self) -> None:
+        consumed = self._consumed
+        due = consumed + self._window // 4
+        self._set_credit_due(self._wanted if consumed < self._wanted < due else due)
+        if consumed > self._credited and self.state is _OPEN:
+            self._allowance += consumed - self._credited
+            self._credited = consumed
+            self._urgent.append(frame(frames.CREDIT, self._channel, consumed))
 
     # Large messages
 

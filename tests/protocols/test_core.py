@@ -1,0 +1,180 @@
+"""The core through its interface alone: closing, memory, and transports that it has never met."""
+
+from dataclasses import replace
+
+import pytest
+
+from messenger.protocols.connection import (
+    ChannelFinished,
+    ChannelReady,
+    ConnectionState,
+    Ended,
+    LoanEnded,
+    LoanWanted,
+    MessageReleased,
+    ReceiveState,
+    Release,
+    SendState,
+    SourceReleased,
+    states,
+)
+from messenger.protocols.errors import Reason
+from messenger.protocols.frames import RAW
+from messenger.protocols.transport import Traits
+
+from ..support import MIB, noise
+from .pair import WINDOW, End, settle
+
+GAVE_UP = Reason("channel_abandoned", "")
+
+
+def opened(kind="plain"):
+    a, b = End(True, kind), End(False, kind)
+    a.core.open_channel("one", 0)
+    settle(a, b)
+    return a, b
+
+
+def halves(end):
+    status = end.core.channel_status(1)
+    return status.sending, status.receiving
+
+
+@pytest.mark.parametrize("table", [states.CONNECTION, states.SENDING, states.RECEIVING])
+def test_a_table_reaches_every_state_and_never_goes_back(table):
+    order = list(type(next(iter(table))))
+    assert list(table) == order
+    assert {order[0], *(after for row in table.values() for after in row.values())} == set(order)
+    for state, row in table.items():
+        assert all(order.index(after) > order.index(state) for after in row.values())
+
+
+def test_a_channel_closes_cleanly():
+    a, b = opened()
+    a.core.try_send(1, b"last", RAW, 0)
+    a.core.close_channel(1)
+    assert halves(a) == (SendState.ENDED, ReceiveState.CLOSED)
+    assert not a.core.try_send(1, b"too late", RAW, 0)
+    a.core.request_acknowledgement()
+    settle(a, b)
+    assert halves(b) == (SendState.STOPPED, ReceiveState.ENDED) and b.received(1) == [b"last"]
+    assert b.seen(ChannelFinished) and not b.core.count_channels()
+
+
+@pytest.mark.parametrize("eof_first", [False, True])
+def test_an_abandoned_channel_never_looks_whole(eof_first):
+    a, b = opened()
+    a.core.try_send(1, b"whole", RAW, 0)
+    a.core.try_send(1, bytes(2 * WINDOW), RAW, 0)
+    if eof_first:
+        a.core.end_channel(1)
+    a.core.close_channel(1, GAVE_UP)
+    assert halves(a)[0] is SendState.RESET
+    settle(a, b)
+    assert b.received(1) == [b"whole"] and b.core.channel_status(1).failure == GAVE_UP
+    assert (halves(a)[0], halves(b)[1]) == (SendState.DONE, ReceiveState.FAILED)
+
+
+def test_a_connection_closes_cleanly_and_refuses_channels_meanwhile():
+    a, b = opened()
+    a.core.close()
+    late = b.core.open_channel("late", 0)
+    settle(a, b)
+    assert a.core.state is ConnectionState.CLOSING
+    assert b.core.channel_status(late).stop_reason.code == "channel_closed"
+    a.core.finish_close()
+    assert a.core.state is ConnectionState.CLOSE_SENT
+    settle(a, b)
+    a.feed(b.seen(Ended)[0].last[0].data)
+    assert (a.core.state, b.core.state) == (ConnectionState.CLOSED, ConnectionState.ENDED)
+    assert a.core.reason.code == b.core.reason.code == "closed"
+
+
+def test_only_a_receiver_that_sleeps_is_woken_for_a_message():
+    a, b = opened()
+    for watching in False, True, False:
+        b.events.clear()
+        assert not watching or b.core.watch_input(1)
+        a.core.try_send(1, b"message", RAW, 0)
+        settle(a, b)
+        assert bool(b.seen(ChannelReady)) == watching
+
+
+def test_the_window_holds_as_much_however_it_is_batched():
+    a, b = opened()
+    sent = 0
+    while a.core.try_send(1, bytes(904), RAW, 0):
+        sent += 1
+        assert a.core.channel_status(1).credit == WINDOW - 1000 * sent
+        if sent % 97 == 0:
+            settle(a, b)
+    assert sent == WINDOW // 1000
+
+
+def test_memory_is_lent_and_released_by_events():
+    a, b = opened("writable")
+    data = noise(MIB // 2)
+    a.core.try_send(1, [memoryview(data)], RAW, 5)
+    b.feed(a.output())
+    (wanted,) = b.seen(LoanWanted)
+    a.feed(b.output())
+    ((_, _, _, write),) = iter(lambda: a.core.next_record(0), None)
+    assert (write.tag, write.address, write.key, write.size) == (5, 4096, 7, len(data))
+    wanted.view[:] = write.block  # as a card would
+    b.feed(write.notice)
+    assert b.seen(LoanEnded) and b.received(1) == [data]
+    assert not a.seen(MessageReleased)
+    a.feed(b.output())
+    assert a.seen(SourceReleased | MessageReleased) == [
+        SourceReleased(write.source),
+        MessageReleased(5),
+    ]
+
+
+def test_a_lent_buffer_is_copied_only_after_its_loan_has_been_taken_back():
+    a, b = opened("writable")
+    data, buffer = noise(2 * WINDOW), bytearray(2 * WINDOW)
+    a.core.try_send(1, data, RAW, 0)
+    b.feed(a.output())
+    assert b.core.try_receive(1, memoryview(buffer)) is None
+    a.feed(b.output())
+    writes = [record[3] for record in iter(lambda: a.core.next_record(0), None)]
+    assert b.core.release_buffer(1, 0, force=False) is Release.LENT
+    assert b.core.release_buffer(1, 0, force=True) is Release.AGAIN
+    buffer[:] = data  # the writes land just before the driver handles the event
+    assert b.seen(LoanEnded)
+    assert b.core.release_buffer(1, 0, force=True) is Release.DONE
+    buffer[:] = bytes(len(buffer))
+    b.feed(b"".join(write.notice for write in writes))
+    assert b.received(1) == [data]
+
+
+PIGEON = Traits(
+    name="pigeon",
+    rank=0,
+    needs_checksum=True,
+    remote_write=False,
+    patience=5.0,
+    min_chunk=96 << 10,
+    negotiated=True,
+    lingers=False,
+)
+
+
+def test_a_new_transport_is_used_as_it_describes_itself():
+    a, _ = opened()
+    a.core.add_rail(2, PIGEON, PIGEON.rank, 0, rtt=0.001)
+    assert [rail.carries for rail in a.core.rail_statuses().values()] == [False, True]
+    a.core.try_send(1, b"small", RAW, 0)
+    assert {(rail, len(head)) for rail, head, *_ in iter(lambda: a.core.next_record(0), None)} == {
+        (2, 40)
+    }
+
+
+@pytest.mark.parametrize(("patience", "dropped"), [(0.1, True), (5.0, False)])
+def test_a_transport_s_patience_decides_when_silence_is_failure(patience, dropped):
+    a, _ = opened()
+    a.core.add_rail(2, replace(PIGEON, patience=patience), 0, 0, rtt=0.001)
+    a.output()
+    a.core.tick(3, 1, unreachable=[2])
+    assert (2 not in a.core.rail_statuses()) == dropped
