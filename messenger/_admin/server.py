@@ -93,6 +93,8 @@ def _listen(path: Path, entry: str) -> socket.socket:
 
 
 class _StatusServer:
+    """Answers a bounded number of clients, each for a bounded time."""
+
     def __init__(self, runtime: Runtime, messenger: Administered, describe: Describe) -> None:
         self._runtime, self._messenger, self._describe = runtime, messenger, describe
         self._clients: dict[trio.CancelScope, None] = {}  # oldest first

@@ -36,6 +36,8 @@ class Choice:
 
 
 class Chooser:
+    """Applies selectors to one inventory."""
+
     def __init__(self, inventory: Inventory, addressed: Set[tuple[str, int]] = frozenset()) -> None:
         self.inventory = inventory
         self.candidates = rdma_candidates(inventory)

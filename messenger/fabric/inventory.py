@@ -108,6 +108,8 @@ class Neighbour:
 
 @dataclass(frozen=True)
 class Inventory:
+    """All that one scan found on a host."""
+
     interfaces: tuple[Interface, ...] = ()
     ports: tuple[Port, ...] = ()
     problems: tuple[Reason, ...] = ()

@@ -66,6 +66,8 @@ def _close(sock: socket.socket, owner: int) -> None:
 
 
 class TcpLink(StreamLink):
+    """A connected socket."""
+
     __slots__ = ("_fd", "_pid", "_socket", "local", "remote")
 
     def __init__(self, sock: socket.socket) -> None:

@@ -36,6 +36,8 @@ def _bare(endpoint: Endpoint) -> bytes:
 
 
 class Pending(ABC):
+    """The `PendingLink` of a queue pair."""
+
     def __init__(self, link: RdmaLink, pool: Pool) -> None:
         self._link = link
         self._met = False
@@ -89,6 +91,8 @@ class Pending(ABC):
 
 
 class ByHand(Pending):
+    """Moves the queue pair through its states itself, from what the tokens say."""
+
     def __init__(
         self, link: RdmaLink, pool: Pool, device: Device, port: PortAttributes, mtu: int
     ) -> None:
@@ -146,6 +150,8 @@ class ByHand(Pending):
 
 
 class ByCm(Pending):
+    """Leaves that to rdma_cm, which iWARP requires."""
+
     def __init__(self, link: RdmaLink, pool: Pool, nursery: trio.Nursery, dialler: bool) -> None:
         super().__init__(link, pool)
         self._nursery = nursery

@@ -21,6 +21,8 @@ _FREE_TIMEOUT = 10.0
 
 
 class Handle:
+    """A pointer that is freed once it is closed and no thread is inside it."""
+
     def __init__(self, pointer: Any, free: Callable[[Any], None]) -> None:
         self.pointer = pointer
         self.closed: Reason | None = None

@@ -57,6 +57,8 @@ class RdmaRegion:
 
 
 class RdmaLink(Link):
+    """A reliable queue pair as a byte stream, and the regions that are registered with it."""
+
     __slots__ = (
         "_allowance",
         "_device",
