@@ -1,6 +1,9 @@
 """Closes and aborts that meet trouble."""
 
+import gc
 import signal
+import tracemalloc
+from functools import partial
 
 import pytest
 import trio
@@ -112,3 +115,55 @@ def test_ctrl_c_in_one_of_our_tasks_comes_out_as_it_is():
 
     with pytest.raises(KeyboardInterrupt):
         trio.run(main)
+
+
+@simulated(networks=["tcp"])
+async def test_a_message_that_was_cut_short_is_freed_though_its_channel_is_kept(fabric):
+    async with connected(fabric) as link:
+        await link.x.send(bytes(64 * MIB))
+        tracemalloc.start()
+        try:
+            with trio.move_on_after(0.005):
+                await link.y.receive()
+            assert tracemalloc.get_traced_memory()[0] > 64 * MIB
+            await trio.aclose_forcefully(link.ab)
+            await link.ba.wait_closed()
+            gc.collect()
+            assert tracemalloc.get_traced_memory()[0] < 16 * MIB
+        finally:
+            tracemalloc.stop()
+
+
+async def finished_channel(link):
+    """One that the peer has closed, with a message unread."""
+    async with await link.ab.open_channel("short") as ours:
+        await ours.send(b"unread")
+    return await link.ba.accept_channel()
+
+
+@simulated
+async def test_a_finished_channel_that_is_dropped_unclosed_leaves_nothing_behind(fabric):
+    async with connected(fabric) as link:
+        before = set(link.ba._core._held)
+        channel = await finished_channel(link)
+        assert channel.statistics().waiting == 1
+        del channel
+        assert set(link.ba._core._held) == before
+
+
+@simulated
+async def test_a_channel_that_a_finalizer_revives_is_closed(fabric):
+    class Cycle:
+        def __del__(self):
+            revived.append(self.channel)  # as trio does, to close an async generator
+
+    revived = []
+    async with connected(fabric) as link:
+        cycle = Cycle()
+        cycle.channel, cycle.itself = await finished_channel(link), cycle
+        del cycle
+        gc.collect()
+        async with revived.pop() as channel:
+            for call in channel.receive, channel.flush, partial(channel.send, b""):
+                with pytest.raises(messenger.ClosedError):
+                    await call()

@@ -141,3 +141,20 @@ async def test_a_stalled_rail_lets_go_of_the_buffer(fabric):
         fabric.heal()
         await trio.sleep(1)
         assert {(r.state, r.reason.code) for r in rails(link.ab)} == {("active", "no_device")}
+
+
+@simulated
+async def test_a_buffer_that_could_not_be_lent_comes_back_at_once(fabric, monkeypatch):
+    monkeypatch.setattr(_links.QueuePair, "register", lambda self, buffer, *, lend: None)
+    async with connected(fabric, window=MIB) as link:
+        await active(link.ba, "rdma", 2)
+        await link.x.send(noise(2 * MIB))
+        await trio.sleep(0.01)
+        for card in fabric.host("a").cards:
+            card.stall()
+        began = trio.current_time()
+        with trio.move_on_after(0.01):
+            await link.y.receive_into(bytearray(2 * MIB))
+        assert trio.current_time() - began < 0.02
+        fabric.heal()
+        assert await link.y.receive() == noise(2 * MIB)

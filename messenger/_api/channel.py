@@ -55,7 +55,8 @@ class Channel(trio.abc.Channel[Any]):
         self._loss_reported = name.startswith(RESERVED)  # our own layers do their own reporting
 
     def __del__(self) -> None:
-        self._core.forget_channel(self._number)
+        # Another finalizer may revive it, and then finds it closed, as it would a file.
+        self._number = self._core.forget_channel(self._number)
 
     def __repr__(self) -> str:
         return f"<messenger.Channel {self.name!r} with {self._driver.terms.name!r}>"

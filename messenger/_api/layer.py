@@ -56,7 +56,6 @@ class LayerChannel:
 
     def __init__(self, channel: Channel) -> None:
         self.public, self._driver, self._core = channel, channel._driver, channel._core
-        self._number, self._senders = channel._number, channel._senders
         self.max_inline = channel._core.max_inline
         """The largest message that holds up nothing behind it."""
         self.decode = channel._codec.decode
@@ -87,9 +86,9 @@ class LayerChannel:
 
         `more` says that others are about to follow, so that this one is not written alone.
         """
-        driver = self._driver
-        if self._senders.tasks or not self._core.try_send(self._number, data, RAW, 0):
-            self.public._check_sendable()
+        driver, channel = self._driver, self.public
+        if channel._senders.tasks or not self._core.try_send(channel._number, data, RAW, 0):
+            channel._check_sendable()
             return False
         if driver.flush_is_due:
             self._batched += 1
@@ -114,7 +113,7 @@ class LayerChannel:
 
         It is for raw messages: any packed one after the first is left undecoded.
         """
-        messages, core, number = [await self.public.receive()], self._core, self._number
+        messages, core, number = [await self.public.receive()], self._core, self.public._number
         for _ in range(2 * _BATCH):
             if (message := core.try_receive(number, None)) is None:
                 break
@@ -124,7 +123,7 @@ class LayerChannel:
         return messages
 
     def has_unread(self) -> bool:
-        return self._core.unread(self._number) > 0
+        return self._core.unread(self.public._number) > 0
 
     async def wait_stopped(self) -> None:
         """Wait until nobody will read what we send. This needs no reading of ours."""

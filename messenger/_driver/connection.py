@@ -196,7 +196,7 @@ class ConnectionDriver:
         match event:
             case LoanWanted(block):
                 loans = self.regions.lend(event, self._rails)
-                if loans and not self.core.lend(block, loans):
+                if not self.core.lend(block, loans) and loans:
                     self.regions.end_loan(block)
             case LoanEnded(block):
                 self.regions.end_loan(block)
@@ -246,12 +246,12 @@ class ConnectionDriver:
     def _tick(self) -> None:
         core, unreachable = self.core, []
         self._deadline = math.inf
-        for number in core.waiting_rails():
-            rail = self._rails[number]
-            # Read pending input first, or a busy loop looks like a dead rail.
-            if rail.read() >= 0 and rail.link.is_unreachable():
-                unreachable.append(number)
         try:
+            for number in core.waiting_rails():
+                rail = self._rails[number]
+                # Read pending input first, or a busy loop looks like a dead rail.
+                if rail.read() >= 0 and rail.link.is_unreachable():
+                    unreachable.append(number)
             core.tick(self._now(), self.runtime.heartbeat, unreachable)
         except Exception as error:
             self.fail(error)

@@ -52,9 +52,7 @@ class Session:
         self.outboxes = [Outbox(policy.max_queued), Outbox(policy.max_queued)]
         self._cookie = next(_serials)
         self._connection: SessionConnection | None = None
-        self._last_connection: SessionConnection | None = (
-            None  # whose input may not all be handled yet
-        )
+        self._last_connection: SessionConnection | None = None  # whose input may be unhandled
 
         self._incarnation: int | None = None
         self._former: deque[int] = deque(maxlen=16)

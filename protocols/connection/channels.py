@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from .. import frames
 from ..errors import ProtocolError, Reason, printable
@@ -22,6 +22,8 @@ from .reassembly import Reassembly
 from .scheduler import Scheduler
 
 CHANNEL_CLOSED = Reason("channel_closed", "the peer closed the channel")
+FORGOTTEN: Final = 0
+"""No real channel has this number, and every call finds it closed."""
 _MAX_URGENT = 250_000
 _FRAME_HEADER = FRAME.size
 
@@ -59,6 +61,17 @@ class ChannelCore:
         )
 
 
+def _make_closed() -> ChannelCore:
+    outbound = Outbound(FORGOTTEN, 0, frames.Sizes(0, 0, 0), deque(), deque())
+    inbound = Inbound(FORGOTTEN, 0, Reassembly(deque(), deque()), deque())
+    outbound.on_stop(CHANNEL_CLOSED)
+    inbound.discard()
+    return ChannelCore(FORGOTTEN, outbound, inbound)
+
+
+_ALWAYS_CLOSED = _make_closed()
+
+
 class ChannelTable:
     """Opens, closes and forgets channels, and hands each frame to its own. For the core alone."""
 
@@ -75,7 +88,7 @@ class ChannelTable:
         self._events = events
         self.sizes = frames.Sizes.within(limits.window, limits.max_message_size)
         self.active: dict[int, ChannelCore] = {}
-        self.held: dict[int, ChannelCore] = {}
+        self.held = {FORGOTTEN: _ALWAYS_CLOSED}
         """Those that the user may still ask about, active or not."""
         self.backlog = 0
         """Channels that the peer opened, and the user has not accepted."""
@@ -142,7 +155,7 @@ class ChannelTable:
             channel.outbound.abandon(reason)
             if clean:
                 channel.inbound.on_eof()
-            channel.inbound.stop(reason)
+            channel.inbound.abandon(reason)
             if discard:
                 channel.inbound.discard()
             self._events += channel.ready, ChannelFinished(channel.number)

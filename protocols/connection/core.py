@@ -36,7 +36,7 @@ from ..records import (
 )
 from ..transport import Traits
 from . import health
-from .channels import ChannelTable, Limits
+from .channels import FORGOTTEN, ChannelTable, Limits
 from .events import ControlReceived, Ended, Event, RailDropped, RailsChanged
 from .health import Health, Timeouts
 from .outbound import Chunk
@@ -186,7 +186,7 @@ class ConnectionCore:
         return step
 
     def lend(self, block: int, loans: list[tuple[int, int, int]]) -> bool:
-        """Answer `LoanWanted` with each rail, address and key. If False, take them back now."""
+        """Answer `LoanWanted` with each rail, address and key. If False, take any back now."""
         return self._reassembly.lend(block, loans)
 
     # Channels
@@ -209,9 +209,10 @@ class ConnectionCore:
         """Discard unread input, and end sending: cleanly, unless there is a failure."""
         self._channels.close(self._held[channel], failure)
 
-    def forget_channel(self, channel: int) -> None:
-        """No call will name it again. Safe at any instant, even from a finalizer."""
+    def forget_channel(self, channel: int) -> int:
+        """Free it, and return a closed channel to name in its place. Safe from a finalizer."""
         self._held.pop(channel, None)
+        return FORGOTTEN
 
     def channel_status(self, channel: int) -> ChannelStatus:
         return self._held[channel].status()

@@ -156,6 +156,11 @@ class Inbound:
         self._fetching.clear()
         self._urgent.append(frame(frames.STOP, self._channel, reason.to_wire()))
 
+    def abandon(self, reason: Reason) -> None:
+        """The connection has ended, so not even the blocks that were granted will come."""
+        self.stop(reason)
+        self._blocks.clear()
+
     # From the user
 
     def discard(self) -> None:

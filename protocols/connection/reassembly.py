@@ -78,10 +78,10 @@ class Reassembly:
         block = self._blocks.get(number)
         if block is None or not block.wants_loan:
             return False
-        block.wants_loan, block.on_loan = False, True
+        block.wants_loan, block.on_loan = False, bool(loans)
         block.lent_to = {rail for rail, _, _ in loans}
         block.grant[:] = frame(frames.GRANT, block.channel, number, block.message, loans)
-        if block.fresh:
+        if block.on_loan and block.fresh:
             # We cannot see a WRITE. A peer that only claimed one must not get old heap delivered.
             view = block.view
             for start in range(0, len(view), len(_ZEROS)):
