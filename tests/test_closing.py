@@ -167,3 +167,19 @@ async def test_a_channel_that_a_finalizer_revives_is_closed(fabric):
             for call in channel.receive, channel.flush, partial(channel.send, b""):
                 with pytest.raises(messenger.ClosedError):
                     await call()
+
+
+@simulated(networks=["tcp"])
+async def test_a_connection_whose_whole_life_comes_in_one_read_is_accepted(fabric):
+    async with fabric.host("b").open_messenger("b", listen="0.0.0.0:1") as b:
+        async with fabric.host("a").open_messenger("a") as a:
+            ours = await a.connect("b:1")
+            fabric.host("b").cards[0].stall()
+            await (await ours.open_channel("data")).send(b"hello")
+            await trio.aclose_forcefully(ours)
+        await trio.sleep(0.01)
+        fabric.heal()
+        with trio.fail_after(1):
+            theirs = await b.accept()
+        assert await (await theirs.accept_channel()).receive() == b"hello"
+        assert (await theirs.wait_closed()).code == "aborted"

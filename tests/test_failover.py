@@ -317,3 +317,15 @@ async def test_another_messenger_at_a_rail_s_address_is_no_restart(fabric, name)
         assert [rail.state for rail in rails(link.ab)] == ["active", "down"]
         assert not other.statistics().connections
         await transfer(link.x, link.y, [b"to the right peer"])
+
+
+@simulated(networks=["rdma"])
+async def test_the_peer_is_told_why_a_rail_was_dropped_before_its_link_closes(fabric):
+    async with connected(fabric) as link:
+        await active(link.ba, "rdma", 1)
+        events = link.ba.rail_events()
+        link.ab._core.drop_rail(1, messenger.Reason("silent", "a test"), trio.current_time())
+        link.ab._driver.flush()
+        while (event := await anext(events)).rail.state != "down":
+            pass
+        assert event.rail.reason.code == "silent"

@@ -85,6 +85,7 @@ class ConnectionDriver:
         self._corked = False
         self._rails: dict[int, RailDriver] = {}
         self._carriers: list[RailDriver] = []
+        self._dropped: list[RailDriver] = []
         self._waiters: dict[int, Waiters] = {}
         self._scopes: set[trio.CancelScope] = set()
         self._deadline = math.inf
@@ -182,6 +183,8 @@ class ConnectionDriver:
                 rail.send(write.notice, b"", RemoteWrite(write.source, arguments))
             else:
                 rail.send(head, body)
+        while self._dropped:  # only now, so that the peer hears why before it sees the link close
+            self._dropped.pop(0).close()
         if core.deadline != self._deadline:
             self._deadline = core.deadline
             self.runtime.timer.set(self._tick, core.deadline)
@@ -211,7 +214,7 @@ class ConnectionDriver:
             case RailsChanged():
                 self._on_rails_changed()
             case RailDropped(status):
-                self._rails.pop(status.number).close()
+                self._dropped.append(self._rails.pop(status.number))
             case Ended():
                 self._on_ended(event)
         if isinstance(event, OwnerEvent):

@@ -72,7 +72,6 @@ class PathDriver:
         self._probes: dict[int, ProbeTask] = {}
         self._accepting: dict[int, trio.CancelScope] = {}
         self._settled = trio.Event()
-        self._was_usable = False
 
     # Coming up
 
@@ -84,7 +83,7 @@ class PathDriver:
     async def wait_usable(self) -> bool:
         """Wait for a rail that may carry payload. False means that the connection ended first."""
         await self._settled.wait()
-        return self._was_usable
+        return self._core.was_usable
 
     def can_become_usable(self) -> bool:
         return self._settled.is_set() or self._machine.can_serve()
@@ -165,9 +164,7 @@ class PathDriver:
         # Rails that go down after a clean close are no news for the log.
         closing = core.state in (ConnectionState.CLOSE_SENT, ConnectionState.CLOSED)
         self.reporter.publish(quiet=closing)
-        # A dialler that was cancelled in its handshake must leave the listener nothing to accept.
-        if (self._dialled or core.heard) and any(r.carries for r in core.rail_statuses().values()):
-            self._was_usable = True
+        if core.was_usable:
             self._settled.set()
 
     # The core's events
@@ -215,7 +212,8 @@ class PathDriver:
             return self._on_joined(order.number, path, order.mtu, handshake)
         if is_authentic and failure.code == UNKNOWN_CONNECTION.code:
             self._core.end(failure, runtime.now())
-        elif order.path and not order.has_worked:
+            return self._driver.flush()
+        if order.path and not order.has_worked:
             if not order.failures:
                 await runtime.monitor.refresh()  # for the neighbour entries that the probe made
             diagnosis = self._diagnose(order.path, failure, probe.step)

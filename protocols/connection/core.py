@@ -83,13 +83,15 @@ class ConnectionCore:
         self.state = ConnectionState.OPEN
         self.reason: Reason | None = None
         """Why it ended."""
-        self.heard = False
-        """Whether the peer has shown that it has its end of the connection."""
+        self.was_usable = False
+        """Whether a rail could ever carry payload, to a peer that had its end of the connection."""
         self.deadline = math.inf
         self.has_urgent = False
         """Whether receiving has queued credit or a grant, for which the peer may be waiting."""
 
         self._timeouts, self._scratch, self._dialler = timeouts, scratch, dialler
+        # A dialler that was cancelled in its handshake must leave the listener nothing to accept.
+        self._peer_is_known = dialler
         self._events: deque[Event] = deque()
         self._scheduler = scheduler = Scheduler()
         self._urgent = scheduler.urgent
@@ -356,6 +358,7 @@ class ConnectionCore:
         best = min(((rail.drained, rail.rank) for rail in healthy), default=None)
         self._carriers = [rail for rail in healthy if (rail.drained, rail.rank) == best]
         self._reassembly.writable = tuple(rail.number for rail in self._carriers if rail.writable)
+        self.was_usable |= self._peer_is_known and bool(self._carriers)
         self._events.append(RailsChanged())
         self._tick_soon(now)
         if allowed:
@@ -573,9 +576,9 @@ class ConnectionCore:
             self._controls_in.receive(number, body, partial(self._on_control, now))
         elif kind in (PING, ACK):
             self._peer_heartbeat = min(number / 1000, _MAX_HEARTBEAT)
-            if not self.heard:
-                self.heard = True
-                self._events.append(RailsChanged())
+            if not self._peer_is_known:
+                self._peer_is_known = True
+                self._reroute(now)
         elif kind == END:
             self.end(Reason.from_wire(frames.unpack(body)), now)
         else:

@@ -65,7 +65,7 @@ class SourceReleased:
 
 @dataclass(frozen=True, slots=True)
 class RailsChanged:
-    """Which rails are stalled or carry payload may have changed, or the peer was first heard."""
+    """Which rails are stalled or carry payload may have changed, and so may `was_usable`."""
 
 
 @dataclass(frozen=True, slots=True)
