@@ -7,7 +7,9 @@ import pytest
 import trio
 import trio.testing
 
+from messenger._api import channel
 from messenger._runtime import trio_internals
+from messenger._runtime.trio_internals import may_be_cancelled
 from messenger.testing import Fabric
 
 from .support import connected, transfer
@@ -37,7 +39,6 @@ async def test_the_run_queue_counts_the_tasks_that_are_ready(request, private):
 
 
 async def test_the_cancellation_test_follows_scopes_and_shields():
-    may_be_cancelled = trio_internals.cancellation_test()
     assert not may_be_cancelled()
     with trio.CancelScope() as scope:
         scope.cancel()
@@ -54,7 +55,6 @@ def test_the_cancellation_test_sees_a_ctrl_c_that_trio_has_put_off():
     seen = []
 
     async def main():
-        may_be_cancelled = trio_internals.cancellation_test()
         trio.lowlevel.enable_ki_protection(lambda: signal.raise_signal(signal.SIGINT))()
         seen.append(may_be_cancelled())
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -64,7 +64,8 @@ def test_the_cancellation_test_sees_a_ctrl_c_that_trio_has_put_off():
     assert seen == [True]
 
 
-async def test_channels_work_and_cancel_on_the_public_api_alone(later_trio):
+async def test_channels_work_and_cancel_on_the_public_api_alone(later_trio, monkeypatch):
+    monkeypatch.setattr(channel, "may_be_cancelled", trio_internals._cancellation_test())
     async with connected() as link:
         await transfer(link.x, link.y, [b"one", b"two"])
         with trio.CancelScope() as scope:

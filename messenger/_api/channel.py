@@ -17,6 +17,7 @@ from .._driver.codec import flat_view
 from .._driver.connection import ConnectionDriver
 from .._driver.copying import copy, snapshot
 from .._errors import BufferMismatch, ChannelBroken, ClosedError, CloseTimeout, EncodeError
+from .._runtime.trio_internals import may_be_cancelled
 from .._statistics import ChannelStatistics
 from ..protocols.connection import (
     CHANNEL_CLOSED,
@@ -51,7 +52,6 @@ class Channel(trio.abc.Channel[Any]):
         self._waiters = waiters = driver.add_channel(number)
         self._senders, self._receivers = waiters.senders, waiters.receivers
         self._slice = driver.runtime.time_slice
-        self._may_be_cancelled = driver.runtime.may_be_cancelled
         self._loss_reported = name.startswith(RESERVED)  # our own layers do their own reporting
 
     def __del__(self) -> None:
@@ -88,7 +88,7 @@ class Channel(trio.abc.Channel[Any]):
 
         If it is cancelled, nothing is sent. Once it returns, the caller may change its buffers.
         """
-        if self._may_be_cancelled():
+        if may_be_cancelled():
             await checkpoint_if_cancelled()
         kind, has_views = RAW, False
         if type(value) is not bytes:
@@ -209,7 +209,7 @@ class Channel(trio.abc.Channel[Any]):
 
     async def receive(self) -> Any:
         """The next message. Raises `trio.EndOfChannel` after the last. Cancelling loses nothing."""
-        if self._may_be_cancelled():
+        if may_be_cancelled():
             await checkpoint_if_cancelled()
         core, message = self._core, None
         if not self._receivers.tasks:

@@ -15,7 +15,6 @@ from .monitor import HostMonitor
 from .platform import Platform
 from .scheduling import Deferred, Spinner, TimeSlice
 from .timer import Timer
-from .trio_internals import cancellation_test
 
 _PINGS_PER_SECOND = 20  # for all idle rails together
 
@@ -50,7 +49,6 @@ class Runtime:
         self.deferred = Deferred()
         self.time_slice = TimeSlice(platform.clock)
         self.spinner = Spinner(platform.clock, settings.spin)
-        self.may_be_cancelled = cancellation_test()
         self.scratch = memoryview(bytearray(256 << 10))
         """For reading into. Nothing is left in it across an await."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import trio
@@ -28,25 +29,29 @@ def run_queue() -> Sized:
     return queue
 
 
-def cancellation_test() -> Callable[[], object]:
-    """Return a test that is false only if `checkpoint_if_cancelled` would do nothing.
-
-    That coroutine costs a third of a small `send`, and this costs half as much.
-    """
+def _cancellation_test() -> Callable[[], object]:
     library: Any = trio
 
-    def may_be_cancelled() -> object:
-        task = context.task
+    def read_flags() -> object:
+        try:
+            task = context.task
+        except AttributeError:  # outside trio, for which it has an error of its own
+            return True
         task._cancel_points += 1  # for trio.testing.assert_checkpoints
-        return task._cancel_status.effectively_cancelled or runner.ki_pending
+        return task._cancel_status.effectively_cancelled or task._runner.ki_pending
 
     try:
-        context = library._core._run.GLOBAL_RUN_CONTEXT
-        runner = context.runner
-        may_be_cancelled()
+        core = library._core._run
+        context = core.GLOBAL_RUN_CONTEXT
+        attrgetter("_cancel_points", "_cancel_status", "_runner")(core.Task)
+        attrgetter("CancelStatus.effectively_cancelled", "Runner.ki_pending")(core)
     except AttributeError:
         return lambda: True
-    return may_be_cancelled
+    return read_flags
+
+
+may_be_cancelled = _cancellation_test()
+"""False only if `checkpoint_if_cancelled` would do nothing. It costs a third as much as that."""
 
 
 @contextmanager

@@ -25,7 +25,7 @@ CHANNEL_CLOSED = Reason("channel_closed", "the peer closed the channel")
 FORGOTTEN: Final = 0
 """No real channel has this number, and every call finds it closed."""
 _MAX_URGENT = 250_000
-_FRAME_HEADER = FRAME.size
+_FRAME_HEADER, _unpack_frame = FRAME.size, FRAME.unpack_from
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,7 +180,7 @@ class ChannelTable:
             start = end + _FRAME_HEADER
             if start > size:
                 raise ProtocolError("a segment ends inside a frame's header")
-            kind, number, length = FRAME.unpack_from(segment, end)
+            kind, number, length = _unpack_frame(segment, end)
             end = start + length
             if end > size or length > MAX_INLINE:
                 raise ProtocolError("a frame overruns its segment or the limit")

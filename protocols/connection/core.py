@@ -76,6 +76,15 @@ class ConnectionCore:
     Attributes are for reading only.
     """
 
+    __slots__ = (
+        "_ahead", "_busy", "_carriers", "_channels", "_controls", "_controls_in",
+        "_controls_numbered", "_dialler", "_events", "_heartbeat", "_held", "_last_loss",
+        "_numbered", "_peer_heartbeat", "_peer_is_known", "_rails", "_reassembly", "_resend",
+        "_scheduler", "_scratch", "_segments_in", "_signals", "_sources", "_timeouts",
+        "_unacknowledged", "_unserved_since", "_urgent", "deadline", "has_urgent", "max_inline",
+        "reason", "state", "was_usable",
+    )  # fmt: skip
+
     def __init__(
         self, limits: Limits, timeouts: Timeouts, scratch: memoryview, *, dialler: bool
     ) -> None:
@@ -165,6 +174,8 @@ class ConnectionCore:
                 inbound.give_credit()
                 self.has_urgent = True
             return head
+        if not inbox and into is None:
+            return None
         message = inbound.take(into)
         if self._urgent:
             self.has_urgent = True

@@ -18,6 +18,7 @@ from .rail import Retransmittable
 from .states import SENDING, SendState, Trigger, advance
 
 _OPEN: Final = SendState.OPEN
+_pack_frame = FRAME.pack
 
 
 class Outgoing:
@@ -221,7 +222,7 @@ class Outbound:
             self._credit -= self._first_room - self.room
             batch.clear()
         self.room = self._first_room = 0
-        return FRAME.pack(kind, self.channel, len(payload)) + payload, self._framed
+        return _pack_frame(kind, self.channel, len(payload)) + payload, self._framed
 
     # From the peer
 

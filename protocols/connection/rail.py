@@ -41,6 +41,14 @@ class Retransmittable:
 class Rail:
     """The core's record of a link that has passed its handshake. The driver never sees one."""
 
+    __slots__ = (
+        "_min_chunk", "_timed_bytes", "_timed_seconds", "_wire_rtt", "answered", "blocked",
+        "bytes_received", "bytes_sent", "chunk_size", "confirmed", "doubted", "drained", "dropped",
+        "flight", "in_flight", "next_ping", "number", "owed", "progress", "queue_time", "rank",
+        "rate", "reader", "received", "rtt", "seal", "stalled", "timed_at", "traits", "window",
+        "writable",
+    )  # fmt: skip
+
     def __init__(
         self,
         number: int,
