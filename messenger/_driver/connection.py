@@ -121,7 +121,7 @@ class ConnectionDriver:
         self.spawn(rail.keep_reading)
         return None
 
-    def spawn(self, job: Callable[..., Awaitable[None]], *args: object) -> trio.CancelScope:
+    def spawn(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
         """Run it until the connection ends. Its failure is the connection's and goes no further."""
         scope = trio.CancelScope()
 
@@ -138,7 +138,6 @@ class ConnectionDriver:
         if not self.ended.is_set():
             self._scopes.add(scope)
             self.runtime.nursery.start_soon(run, name=job)
-        return scope
 
     # Output
 

@@ -39,10 +39,6 @@ class ConnectionState(Enum):
         """Whether the user has closed it."""
         return self not in (ConnectionState.OPEN, ConnectionState.ENDED)
 
-    @property
-    def has_ended(self) -> bool:
-        return self in (ConnectionState.ENDED, ConnectionState.CLOSED)
-
 
 class SendState(Enum):
     OPEN = auto()

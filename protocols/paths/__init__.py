@@ -17,13 +17,12 @@ from .actions import (
     SendControl,
     StartProbe,
 )
-from .machine import MAX_RAILS, UNKNOWN_CONNECTION, PathMachine, Role
+from .machine import UNKNOWN_CONNECTION, PathMachine, Role
 from .path import DIALLED, Distance, Path
 from .table import PathEntry
 
 __all__ = [
     "DIALLED",
-    "MAX_RAILS",
     "UNKNOWN_CONNECTION",
     "AbortAttempt",
     "AcceptLink",
