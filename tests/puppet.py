@@ -59,19 +59,20 @@ class Puppet:
 
         async def run():
             payloads = [(data := noise(size, size), zlib.crc32(data)) for size in sizes]
-            for number in range(count):
-                with self._pouring:
+            with scope:
+                for number in range(count):
                     await self.channel.send([self._sent, *payloads[number % len(sizes)]])
                     self._sent += 1
-                if self._pouring.cancel_called:
-                    break
-                self._pouring = trio.CancelScope()
+            ended.set()
 
-        self._pouring = trio.CancelScope()
+        self._pouring = scope, ended = trio.CancelScope(), trio.Event()
         self._nursery.start_soon(run)
 
     async def stop(self):
-        self._pouring.cancel()
+        """Stop sending, and return how many messages there have been."""
+        scope, ended = self._pouring
+        scope.cancel()
+        await ended.wait()  # a send that has already been woken still goes through
         await self.channel.flush()
         return self._sent
 
