@@ -38,8 +38,8 @@ struct msgr_gid {
 	enum msgr_gid_type type;
 };
 
-enum msgr_event_kind { MSGR_EVENT_OTHER, MSGR_EVENT_LINK, MSGR_EVENT_PORT, MSGR_EVENT_PORT_DOWN,
-		       MSGR_EVENT_FATAL };
+enum msgr_event_kind { MSGR_EVENT_OTHER, MSGR_EVENT_LINK, MSGR_EVENT_LINK_RESET, MSGR_EVENT_PORT,
+		       MSGR_EVENT_PORT_DOWN, MSGR_EVENT_FATAL };
 
 struct msgr_event {
 	enum msgr_event_kind kind;
@@ -108,8 +108,8 @@ void msgr_cm_sync(void);
 
 /*
  * The data path never blocks, and its failures are final. -ESHUTDOWN: the peer closed the link.
- * -ETIMEDOUT: retries ran out. -ECONNRESET: work was flushed. -EREMOTEIO: another bad completion.
- * -EPROTO: the peer broke the rules of slots.
+ * -ETIMEDOUT: retries ran out. -ECONNRESET: work was flushed, or iWARP's connection broke.
+ * -EREMOTEIO: another bad completion. -EPROTO: the peer broke the rules of slots.
  */
 ssize_t msgr_link_send(struct msgr_link *link, const void *head, size_t head_size,
 		       const void *body, size_t body_size);

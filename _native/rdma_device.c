@@ -165,6 +165,7 @@ int msgr_device_pkey(struct msgr_device *device, uint8_t port, int index)
 
 int msgr_device_event(struct msgr_device *device, struct msgr_event *event)
 {
+	bool iwarp = device->context->device->transport_type == IBV_TRANSPORT_IWARP;
 	struct ibv_async_event raw;
 
 	if (device->generation != msgr_generation)
@@ -180,6 +181,10 @@ int msgr_device_event(struct msgr_device *device, struct msgr_event *event)
 		event->subject = (uintptr_t)raw.element.cq->cq_context;
 		break;
 	case IBV_EVENT_QP_FATAL:
+		/* siw raises it for a send whose TCP connection breaks under it. */
+		event->kind = iwarp ? MSGR_EVENT_LINK_RESET : MSGR_EVENT_LINK;
+		event->subject = (uintptr_t)raw.element.qp->qp_context;
+		break;
 	case IBV_EVENT_QP_REQ_ERR:
 	case IBV_EVENT_QP_ACCESS_ERR:
 		event->kind = MSGR_EVENT_LINK;

@@ -186,7 +186,8 @@ static void on_failure(struct msgr_link *link, const struct ibv_wc *wc)
 		return;
 	link->failure = (struct msgr_completion){ wc->status, wc->vendor_err,
 						  msgr_ibv.wc_status_str(wc->status) };
-	if (flushed)
+	/* siw has no other status for a send whose TCP connection breaks under it. */
+	if (flushed || (link->iwarp && wc->status == IBV_WC_LOC_QP_OP_ERR))
 		link->error = -ECONNRESET;
 	else
 		link->error = wc->status == IBV_WC_RETRY_EXC_ERR ? -ETIMEDOUT : -EREMOTEIO;

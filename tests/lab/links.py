@@ -2,7 +2,7 @@
 
 import hashlib
 import multiprocessing
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -66,24 +66,37 @@ async def conform(rail, name):
     assert open_nodes() == []
 
 
-async def suffer(rail):
-    """Load a link until it fails, then make another. Returns why the first failed."""
-
-    async def flood(link):
-        try:
+async def load_until_failure(link, pause):
+    async def flood():
+        with suppress(LinkError):
             while True:
                 await conformance.send_all(link, bytes(64 * KIB))
-                await trio.sleep(0.05)  # leaves the guest's one processor to the fault
-        except LinkError:
-            pass
+                await trio.sleep(pause)
 
+    await greet(link, DIALLER)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(flood)
+        await swap()
+        return await failure(link)
+
+
+async def suffer_resets(count):
+    """Returns why each of so many iWARP links failed, under full load."""
+    reasons = []
+    async with open_rdma() as rdma:
+        for _ in range(count):
+            link = await connect(rdma, "siw")
+            reasons.append(await load_until_failure(link, pause=0))
+            link.close()
+    return reasons
+
+
+async def suffer(rail):
+    """Load a link until it fails, then make another. Returns why the first failed."""
     async with open_rdma() as rdma:
         link = await connect(rdma, rail)
-        await greet(link, DIALLER)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(flood, link)
-            await swap()
-            reason = await failure(link)
+        # The pause leaves the guest's one processor to the fault.
+        reason = await load_until_failure(link, pause=0.05)
         await swap()  # still holding the failed link, which must not hold up a removal
         link.close()
         await greet(await connect(rdma, rail), DIALLER)

@@ -157,6 +157,19 @@ def test_a_removal_is_let_through_and_the_device_works_when_it_returns(lab, rail
     assert theirs in ("link_reset", "retry_exceeded")
 
 
+def test_an_iwarp_connection_that_is_reset_in_mid_send_is_reported_as_reset(lab):
+    """siw has several ways to say so, and a race picks one. Hence the repeats."""
+    lab.fabric("iwarp", reuse=True)
+    pair = Pair(lab, links.suffer_resets, count := 8)
+    for _ in range(count):
+        pair.connect()
+        pair.relay()
+        lab.a.sh("ss --kill --tcp state established dst 198.51.100.2")
+    reasons = [reason for end in pair.results() for reason in end]
+    assert len(reasons) == 2 * count
+    assert [reason.detail for reason in reasons if reason.code != "link_reset"] == []
+
+
 def test_an_iwarp_link_does_not_hold_up_the_removal_of_another_device(lab):
     lab.fabric("iwarp", reuse=True)
     pair = Pair(lab, links.idle_through_removal)

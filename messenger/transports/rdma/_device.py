@@ -121,6 +121,8 @@ class Device:
                 self._lose(f"was reset or removed ({name})")
             case lib.MSGR_EVENT_LINK if link := self.links.get(event.subject):
                 link.fail(Reason("rdma_error", f"{self.name} stopped the queue pair: {name}"))
+            case lib.MSGR_EVENT_LINK_RESET if link := self.links.get(event.subject):
+                link.fail(Reason("link_reset", f"{self.name} lost its connection: {name}"))
             case lib.MSGR_EVENT_PORT_DOWN:
                 for link in list(self.links.values()):
                     if link.local.port == event.subject:

@@ -98,7 +98,7 @@ def stream_failed(error: int, completion: Any, local: Endpoint, remote: Endpoint
     match -error:
         case errno.ESHUTDOWN:
             return Reason("link_reset", "the other end closed the link")
-        case errno.ECONNRESET:
+        case errno.ECONNRESET | errno.ENOTCONN:  # siw refuses a post while its connection ends
             return Reason("link_reset", f"the queue pair from {path} was stopped: {cause}")
         case errno.ETIMEDOUT:
             return Reason(
