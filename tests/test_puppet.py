@@ -39,6 +39,6 @@ def test_a_sender_that_is_stopped_at_any_step_counts_what_arrives(seed, monkeypa
             await trio.sleep(1)
             assert await b.received() == sent > 0
 
-    for steps in range(1, 12):
+    for steps in range(1, 20):
         fabric = Fabric(seed)
         fabric.run(stop_after, fabric, steps)
