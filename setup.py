@@ -8,7 +8,7 @@ setup(
         Extension(
             "messenger._bytes",
             sorted(glob("_native/bytes/*.c")),
-            depends=["_native/bytes/bytes.h"],
+            depends=glob("_native/bytes/*.h"),
             extra_compile_args=["-std=gnu11", "-O2", "-Wall", "-Wextra", "-fvisibility=hidden"],
             py_limited_api=True,
         )

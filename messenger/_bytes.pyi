@@ -12,8 +12,12 @@ def encode_checked(header: _Header, body: _Body, /) -> tuple[bytes, _Body]:
 
 def crc32c(data: bytes | memoryview, /) -> int: ...
 def crc32c_portable(data: bytes | memoryview, /) -> int: ...
-def is_plain(value: object, depth: int, largest: int, /) -> bool:
-    """Whether it is all of msgpack's own types, no deeper, and has no `bytes` that is larger."""
+def measure(value: object, limits: tuple[object, ...], /) -> int:
+    """ELOOP, E2BIG or EMSGSIZE if it is over a limit, -1 if it is plain, and otherwise 0.
+
+    `limits` are its depth, elements and size, the largest `bytes` that is plain, and `ExtType`.
+    A plain value is all of msgpack's own types, and has no tuple as a key.
+    """
 
 def new_bytes(size: int, /) -> bytes:
     """Its content is undefined, and must be filled before anyone sees it."""

@@ -13,6 +13,10 @@ class ProtocolError(MessengerError):
     """The peer broke the wire protocol, or speaks another."""
 
 
+class OutOfMemory(MemoryError):
+    """A message does not fit in memory now. Nothing has changed, so the call may be repeated."""
+
+
 @dataclass(frozen=True, slots=True)
 class Reason:
     """Why a path was refused, failed or returned, or why a connection ended."""

@@ -17,7 +17,7 @@ PACKED: Final = 1
 BATCH: Final = 2  # added to RAW or PACKED
 # The payload is a msgpack array. Readers ignore items beyond those that they know.
 OPEN: Final = 4  # name, priority
-ANNOUNCE: Final = 5  # message number, RAW or PACKED, sizes of its parts
+ANNOUNCE: Final = 5  # message number, RAW or PACKED, sizes of its parts, true if FRAGMENTs follow
 GRANT: Final = 6  # grant number, message number, [rail, address, key] for each loan
 DONE: Final = 7  # grant number
 CREDIT: Final = 8  # cost consumed so far
@@ -25,6 +25,9 @@ WANT: Final = 9  # send CREDIT once this much is consumed
 EOF: Final = 10  # nothing more will be sent
 RESET: Final = 11  # reason: as EOF, but the sender gave up
 STOP: Final = 12  # reason: nothing more will be read
+SIZES: Final = 13  # `MAX_PARTS` sizes, which come before those in the next ANNOUNCE
+# The payload is the next `MAX_INLINE` bytes, or the rest, of a part of the last announced message.
+FRAGMENT: Final = 14
 
 OVERHEAD: Final = 96
 """What each message costs of a window beyond its bytes: about what Python needs to hold it."""
@@ -35,6 +38,7 @@ UNIT: Final = 32 << 10
 BLOCK: Final = 4 << 20
 """What one grant covers."""
 MAX_PARTS: Final = 1024
+"""How many parts one frame lists."""
 
 FRAME = struct.Struct("<BQI")  # kind, channel, size of the payload
 Frame: TypeAlias = bytes | bytearray
@@ -75,10 +79,10 @@ def cost_of(size: int, window: int) -> int:
     return size + OVERHEAD if size + OVERHEAD <= window else OVERHEAD
 
 
-def blocks_of(sizes: list[int]) -> list[tuple[int, int, int]]:
+def blocks_of(sizes: list[int], block: int = BLOCK) -> list[tuple[int, int, int]]:
     """The (part, start, end) of each block of a message, last first."""
     return [
-        (part, start, min(start + BLOCK, size))
+        (part, start, min(start + block, size))
         for part, size in enumerate(sizes)
-        for start in range(0, size, BLOCK)
+        for start in range(0, size, block)
     ][::-1]

@@ -20,16 +20,14 @@ import hmac
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
-from . import frames
+from . import features, frames
 from .errors import ProtocolError, Reason, printable
 from .noise import Noise, derive
 from .records import Cipher, Damaged
 
 VERSION: Final = 1
-FEATURES: Final = 0
-"""Bits for what later releases add. An end uses only those that both have set."""
 MIN_WINDOW: Final = 1024
 
 ENVELOPE = struct.Struct("<4sHHI")
@@ -110,6 +108,33 @@ class Hello:
         )
 
 
+class Place(NamedTuple):
+    """Where a listener accepted a link. No two processes that live listen at the same place."""
+
+    host: str
+    address: str
+    port: int
+
+
+class Seen(NamedTuple):
+    """A dialled link as its listener sees it. A balancer, a proxy or NAT makes that differ."""
+
+    place: Place
+    dialler: str
+
+    def to_wire(self) -> list[object]:
+        return [*self.place, self.dialler]
+
+    @classmethod
+    def from_wire(cls, value: object) -> Seen | None:
+        match value:
+            case None:
+                return None
+            case [str(host), str(address), int(port), str(dialler), *_]:
+                return cls(Place(host, address, port), dialler)
+        raise ProtocolError("the peer sent a malformed hello")
+
+
 def key_of(secret: bytes) -> bytes:
     return derive(b"messenger", secret, 1, b"pre-shared key")[0]
 
@@ -180,6 +205,8 @@ class Handshake:
         self._buffer = bytearray()
         self._their_flag: int | None = None
         self.wanted = ENVELOPE.size
+        self.seen: Seen | None = None
+        """What the listener has said of a dialled link."""
 
     def feed(self, data: bytes) -> bytes | None:
         """Return the next message once it is whole."""
@@ -219,13 +246,14 @@ class Handshake:
         self._noise = Noise(self._keys[0], self._prologue, self._ephemeral)
         return _envelope(self._flag, self._noise.write(b""))
 
-    def answer(self, greeting: bytes) -> bytes:
+    def answer(self, greeting: bytes, seen: Seen | None = None) -> bytes:
         """The listener's first message, under whichever of its keys the dialler used."""
+        hello = self._hello.to_wire() | ({"seen": seen.to_wire()} if seen else {})
         for key in self._keys:
             noise = Noise(key, self._prologue, self._ephemeral)
             try:
                 noise.read(greeting)
-                reply = noise.write(frames.pack(self._hello.to_wire()))
+                reply = noise.write(frames.pack(hello))
             except (Damaged, ValueError):  # the latter is a public key of low order
                 continue
             receiving, sending = map(Cipher, noise.split())
@@ -241,7 +269,10 @@ class Handshake:
             raise Refused(_REFUSALS["wrong_secret"]) from None
         sending, receiving = map(Cipher, self._noise.split())
         self._ciphers = sending, receiving
-        return Hello.from_wire(frames.unpack(payload))
+        hello = Hello.from_wire(fields := frames.unpack(payload))
+        if hello.features & features.SEEN:
+            self.seen = Seen.from_wire(fields.get("seen"))
+        return hello
 
     def seal(self, fields: dict[str, Any], pad_to: int = 0) -> bytes:
         """Any later message. A request also carries our Hello."""
@@ -266,6 +297,11 @@ class Handshake:
         """Shows that this rail, and no recording of another, belongs to the ticket's connection."""
         assert self._noise
         return hmac.digest(ticket, bytes([dialler]) + self._noise.hash, "sha256")
+
+    @property
+    def has_keys(self) -> bool:
+        """Whether the first two messages have passed."""
+        return self._ciphers is not None
 
     @property
     def ciphers(self) -> tuple[Cipher, Cipher]:

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from random import Random
 from types import SimpleNamespace
 
+import msgpack
 import trio
 
 import messenger
@@ -19,6 +20,23 @@ SECRET = b"correct horse battery staple"
 def noise(size, seed=0):
     block = Random(seed).randbytes(min(size, MIB + 1))  # a period that no chunk size divides
     return (block * (size // (MIB + 1) + 1))[:size]
+
+
+def is_released(buffer):
+    """Whether no view of a bytearray is left."""
+    try:
+        buffer.append(0)
+    except BufferError:
+        return False
+    del buffer[-1]
+    return True
+
+
+def undecodable():
+    """A value that no peer can unpack, such as one in another language might send."""
+    value = msgpack.Timestamp(0)
+    value.nanoseconds = 10**9
+    return value
 
 
 async def watchdog():

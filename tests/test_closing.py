@@ -110,7 +110,7 @@ async def test_a_connect_that_is_cut_short_leaves_nothing_behind(fabric, microse
 def test_ctrl_c_in_one_of_our_tasks_comes_out_as_it_is():
     async def main():
         async with connected() as link:
-            link.a._runtime.deferred.call_soon(lambda: signal.raise_signal(signal.SIGINT))
+            link.a._runtime.deferred.call_soon(lambda: signal.raise_signal(signal.SIGINT), print)
             await trio.sleep_forever()
 
     with pytest.raises(KeyboardInterrupt):

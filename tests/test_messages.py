@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import messenger
 from messenger.testing import Fabric, strategies
 
-from .support import KIB, MIB, SECRET, connected, noise, transfer
+from .support import KIB, MIB, SECRET, connected, noise, transfer, undecodable
 
 EDGES = [0, 1, 64 * KIB - 1, 64 * KIB, 64 * KIB + 1, 4 * MIB, 4 * MIB + 1, 16 * MIB - 96, 17 * MIB]
 
@@ -131,7 +131,7 @@ async def test_a_message_that_cannot_go_raises_and_sends_nothing(message, words)
 
 async def test_a_message_that_cannot_be_decoded_is_consumed():
     async with connected() as link:
-        await link.x.send({(1, 2): "a list cannot be a key"})
+        await link.x.send(undecodable())
         await link.x.send("next")
         with pytest.raises(messenger.DecodeError):
             await link.y.receive()

@@ -4,9 +4,7 @@
  * These are plain extension functions on the stable ABI, because a cffi call with a buffer costs
  * ten times as much, and a small message makes several.
  */
-#define PY_SSIZE_T_CLEAN
-#define Py_LIMITED_API 0x030b0000
-#include <Python.h>
+#include "values.h" /* first, for Python.h */
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -213,43 +211,21 @@ static PyObject *new_bytes(PyObject *Py_UNUSED(module), PyObject *argument)
 	return bytes;
 }
 
-static int is_plain(PyObject *value, Py_ssize_t depth, Py_ssize_t largest)
+static PyObject *measure(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-	PyTypeObject *type = Py_TYPE(value);
-	PyObject *item;
-	Py_ssize_t at = 0;
+	struct msgr_budget budget = { .plain = true };
+	Py_ssize_t depth, *limits[] = { &depth, &budget.elements, &budget.size, &budget.largest };
+	int error;
 
-	if (type == &PyLong_Type || type == &PyUnicode_Type || type == &PyFloat_Type ||
-	    type == &PyBool_Type || value == Py_None)
-		return 1;
-	if (type == &PyBytes_Type)
-		return PyBytes_Size(value) <= largest;
-	if (depth <= 0)
-		return 0;
-	if (type == &PyDict_Type) {
-		while (PyDict_Next(value, &at, NULL, &item))
-			if (!is_plain(item, depth - 1, largest))
-				return 0;
-		return 1;
-	}
-	if (type != &PyList_Type && type != &PyTuple_Type)
-		return 0;
-	for (Py_ssize_t size = Py_SIZE(value); at < size; at++) {
-		item = type == &PyList_Type ? PyList_GetItem(value, at) : PyTuple_GetItem(value, at);
-		if (!is_plain(item, depth - 1, largest))
-			return 0;
-	}
-	return 1;
-}
-
-static PyObject *plain(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
-{
-	Py_ssize_t depth, largest;
-
-	if (!has_arguments(count, 3) || (depth = PyLong_AsSsize_t(args[1]), PyErr_Occurred()) ||
-	    (largest = PyLong_AsSsize_t(args[2]), PyErr_Occurred()))
+	if (!has_arguments(count, 2) || !(budget.extension = PyTuple_GetItem(args[1], 4)))
 		return NULL;
-	return PyBool_FromLong(is_plain(args[0], depth, largest));
+	if (!PyType_Check(budget.extension))
+		return PyErr_Format(PyExc_TypeError, "expected a type");
+	for (int i = 0; i < 4; i++)
+		if ((*limits[i] = PyLong_AsSsize_t(PyTuple_GetItem(args[1], i))) == -1 && PyErr_Occurred())
+			return NULL;
+	error = msgr_measure(args[0], depth, &budget);
+	return PyLong_FromLong(error ? -error : budget.plain ? -1 : 0);
 }
 
 #define FAST(function) (PyCFunction)(void (*)(void))function, METH_FASTCALL
@@ -262,7 +238,7 @@ static PyMethodDef functions[] = {
 	{ "decode_bare", FAST(decode_bare), NULL },
 	{ "decode_checked", FAST(decode_checked), NULL },
 	{ "encode_checked", FAST(encode_checked), NULL },
-	{ "is_plain", FAST(plain), NULL },
+	{ "measure", FAST(measure), NULL },
 	{ "new_bytes", new_bytes, METH_O, NULL },
 	{ "socket_receive", FAST(socket_receive), NULL },
 	{ "socket_send", FAST(socket_send), NULL },

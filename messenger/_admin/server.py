@@ -60,7 +60,7 @@ def serve_status(runtime: Runtime, messenger: Administered, describe: Describe) 
             error.strerror,
         )
     else:
-        runtime.nursery.start_soon(_StatusServer(runtime, messenger, describe).run, listener)
+        runtime.start_soon(_StatusServer(runtime, messenger, describe).run, listener)
     try:
         yield
     finally:
@@ -111,7 +111,7 @@ class _StatusServer:
                 self._disconnect(next(iter(self._clients)))
             scope = trio.move_on_after(_CLIENT_TIMEOUT)
             self._clients[scope] = None
-            self._runtime.nursery.start_soon(self._serve, client, scope)
+            self._runtime.start_soon(self._serve, client, scope)
 
     def _disconnect(self, scope: trio.CancelScope) -> None:
         self._clients.pop(scope, None)

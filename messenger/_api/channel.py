@@ -3,20 +3,25 @@
 `send` and `receive` first try the core, and join a queue only if others wait or it says not yet.
 Each commits with no await between the test and the change, and any yield after that is shielded, so
 a cancellation never splits one.
+
+A call that raises releases its views of the caller's memory, which the traceback would keep alive.
+One that meets an exception that is none of ours ends the connection, in `_contain`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import Any, final
 
 import trio
 from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
 
-from .._driver.codec import flat_view
 from .._driver.connection import ConnectionDriver
 from .._driver.copying import copy, snapshot
+from .._driver.views import release, writable_view
 from .._errors import BufferMismatch, ChannelBroken, ClosedError, CloseTimeout, EncodeError
+from .._runtime.interrupts import protected
 from .._runtime.trio_internals import may_be_cancelled
 from .._statistics import ChannelStatistics
 from ..protocols.connection import (
@@ -28,7 +33,7 @@ from ..protocols.connection import (
     ReceiveState,
     Release,
 )
-from ..protocols.errors import Reason
+from ..protocols.errors import MessengerError, OutOfMemory, Reason
 from ..protocols.frames import RAW
 from .memory import Buffer
 from .stream import ChannelStream
@@ -40,6 +45,7 @@ _WRITE_GRACE = 1.0  # how long a cancelled `receive_into` lets writes that are u
 
 
 @final
+@protected
 class Channel(trio.abc.Channel[Any]):
     """An ordered, flow-controlled, two-way stream of messages. See `Connection.open_channel`.
 
@@ -94,17 +100,22 @@ class Channel(trio.abc.Channel[Any]):
         if type(value) is not bytes:
             value, kind = self._codec.encode(value)
             has_views = type(value) is list  # of memory that may have to be copied first
-        if (
-            has_views
-            or self._senders.tasks
-            or not self._core.try_send(self._number, value, kind, 0)
-        ):
-            await self._send_in_turn(value, kind)
-        elif not self._driver.flush_is_due:
-            self._driver.on_queued()
-        time_slice = self._slice
-        if time_slice.clock() > time_slice.ends:
-            await time_slice.yield_now()
+        try:
+            if (
+                has_views
+                or self._senders.first
+                or not self._core.try_send(self._number, value, kind, 0)
+            ):
+                await self._send_in_turn(value, kind)
+            elif not self._driver.flush_is_due:
+                self._driver.on_queued()
+            time_slice = self._slice
+            if time_slice.clock() > time_slice.ends:
+                await time_slice.yield_now()
+        except BaseException as error:
+            release(value)
+            self._contain(error)
+            raise
 
     async def send_from(self, buffer: Buffer, size: int | None = None) -> trio.Event:
         """Send the first `size` bytes of a buffer from `Messenger.allocate`, with no copy.
@@ -119,15 +130,18 @@ class Channel(trio.abc.Channel[Any]):
             raise EncodeError(f"cannot send {size} bytes from a buffer of {len(buffer)}")
         regions, released = self._driver.regions, trio.Event()
         size = len(buffer) if size is None else size
-        tag = regions.begin_send(buffer, buffer._regions, released)
+        view, tag = memoryview(buffer)[:size], 0
         try:
-            await self._send_in_turn([memoryview(buffer)[:size]], RAW, tag)
-        except BaseException:  # which it raises only before it commits
-            regions.end_send(tag)
+            tag = regions.begin_send(buffer, buffer._regions, released)
+            await self._send_in_turn([view], RAW, tag)
+            if size <= self._core.max_inline:
+                regions.end_send(tag)
+            await self._slice.yield_if_over()
+        except BaseException as error:
+            view.release()
+            self._contain(error)
+            regions.end_send(tag)  # it did not commit
             raise
-        if size <= self._core.max_inline:
-            regions.end_send(tag)
-        await self._slice.yield_if_over()
         return released
 
     async def _send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int = 0) -> None:
@@ -149,7 +163,7 @@ class Channel(trio.abc.Channel[Any]):
         self._driver.on_queued()
 
     async def _wait_for_room(self, task: Task, size: int) -> None:
-        while not (self._senders.tasks[0] is task and self._core.has_room(self._number, size)):
+        while not (self._senders.first is task and self._core.has_room(self._number, size)):
             self._check_sendable()
             self._driver.flush_soon()  # the core may have asked for credit
             await self._senders.sleep(task)
@@ -171,6 +185,9 @@ class Channel(trio.abc.Channel[Any]):
 
     async def send_eof(self) -> None:
         """End sending, after the sends that are waiting. Receiving goes on."""
+        await self._contained(self._send_eof)
+
+    async def _send_eof(self) -> None:
         await checkpoint_if_cancelled()
         task = self._senders.join()
         try:
@@ -184,7 +201,9 @@ class Channel(trio.abc.Channel[Any]):
 
     async def flush(self) -> None:
         """Wait until the peer holds, in memory, every message sent so far."""
+        await self._contained(self._flush)
 
+    async def _flush(self) -> None:
         def is_over() -> object:
             status = self._status()
             return status.acknowledged >= target or status.stop_reason or self._is_closed()
@@ -212,18 +231,27 @@ class Channel(trio.abc.Channel[Any]):
         if may_be_cancelled():
             await checkpoint_if_cancelled()
         core, message = self._core, None
-        if not self._receivers.tasks:
-            message = core.try_receive(self._number, None)
-            if core.has_urgent:
-                self._driver.flush()
-            if message is None and self._driver.poll():
-                message = self._try_receive()
-        if message is None:
-            message = await self._receive_in_turn()
-        value = self._codec.decode(message) if type(message) is tuple else message
-        time_slice = self._slice
-        if time_slice.clock() > time_slice.ends:
-            await time_slice.yield_now()
+        try:
+            if not self._receivers.first:
+                message = core.try_receive(self._number, None)
+                if core.has_urgent:
+                    self._driver.flush()
+                if message is None and self._driver.poll():
+                    message = self._try_receive()
+            if message is None:
+                message = await self._receive_in_turn()
+            try:
+                value = self._codec.decode(message) if type(message) is tuple else message
+            except MemoryError:
+                assert isinstance(message, tuple)
+                core.put_back(self._number, message)
+                raise OutOfMemory("the next message does not fit once it is unpacked") from None
+            time_slice = self._slice
+            if time_slice.clock() > time_slice.ends:
+                await time_slice.yield_now()
+        except Exception as error:
+            self._contain(error, receiving=True)
+            raise
         return value
 
     async def __anext__(self) -> Any:
@@ -238,9 +266,15 @@ class Channel(trio.abc.Channel[Any]):
         A large message lands there with no copy, unless it came long before this call.
         """
         await checkpoint_if_cancelled()
-        view = flat_view(buffer)
-        if view.readonly and len(view):
-            raise BufferMismatch("receive_into needs a writable, contiguous buffer")
+        view = writable_view(buffer)
+        try:
+            return await self._receive_into(view)
+        except BaseException as error:
+            view.release()
+            self._contain(error, receiving=True)
+            raise
+
+    async def _receive_into(self, view: memoryview) -> int:
         task = self._receivers.join()
         try:
             await self._receivers.wait_turn(task)
@@ -301,19 +335,22 @@ class Channel(trio.abc.Channel[Any]):
     async def _release_buffer(self) -> None:
         """Move whatever has landed in the caller's buffer, and not been received, out of it."""
 
-        def release(*, force: bool) -> Release:
+        def advance(*, force: bool) -> Release:
             step = self._core.release_buffer(self._number, trio.current_time(), force=force)
             if step is Release.AGAIN or self._core.has_urgent:
                 self._driver.flush()
             return step
 
-        if (step := release(force=False)) is Release.LENT:
-            # To end a loan while the peer writes to it would break the queue pair.
-            with trio.move_on_after(_WRITE_GRACE, shield=True):
-                await self._waiters.until(lambda: release(force=False) is not Release.LENT)
-        while step is not Release.DONE:
-            await trio.lowlevel.cancel_shielded_checkpoint()
-            step = release(force=True)
+        step = advance(force=False)
+        try:
+            if step is Release.LENT:
+                # To end a loan while the peer writes to it would break the queue pair.
+                with trio.move_on_after(_WRITE_GRACE, shield=True):
+                    await self._waiters.until(lambda: advance(force=False) is not Release.LENT)
+        finally:  # Ctrl-C passes a shield
+            while step is not Release.DONE:
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                step = advance(force=True)
 
     # Closing
 
@@ -323,6 +360,9 @@ class Channel(trio.abc.Channel[Any]):
         Raises `CloseTimeout`, or why delivery failed if no other call has said so. If it is
         cancelled, the channel is abandoned and the peer gets an error.
         """
+        await self._contained(self._aclose)
+
+    async def _aclose(self) -> None:
         if self._is_closed():
             return await checkpoint()
         try:
@@ -352,8 +392,11 @@ class Channel(trio.abc.Channel[Any]):
     def _close(self, failure: Reason | None = None) -> None:
         """Close without waiting. What was sent is still delivered while the connection lasts."""
         self._loss_reported |= failure is not None
-        self._core.close_channel(self._number, failure)
-        self._driver.flush_soon()
+        try:
+            self._core.close_channel(self._number, failure)
+            self._driver.flush_soon()
+        except Exception as error:
+            self._driver.fail(error)
 
     def _is_closed(self) -> bool:
         return self._status().receiving is ReceiveState.CLOSED
@@ -403,6 +446,32 @@ class Channel(trio.abc.Channel[Any]):
     def _report_loss(self) -> None:
         if reason := self._unreported_loss():
             raise self._broken(reason)
+
+    # Failures
+
+    async def _contained(self, call: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await call()
+        except Exception as error:
+            self._contain(error)
+            raise
+
+    def _contain(self, error: BaseException, *, receiving: bool = False) -> None:
+        """Unless the caller is to see this exception, end the connection and raise for that."""
+        if not isinstance(error, Exception) or isinstance(
+            error, MessengerError | trio.EndOfChannel
+        ):
+            return
+        # A layer serves other peers too, and would not repeat the call.
+        if isinstance(error, OutOfMemory) and not self._name.startswith(RESERVED):
+            return
+        self._driver.fail(error)
+        if receiving:
+            self._core.fail_input(self._number)
+        for queue in self._senders, self._receivers:
+            queue.leave(trio.lowlevel.current_task())
+        assert self._core.reason
+        raise self._broken(self._core.reason) from error
 
     def _broken(self, reason: Reason) -> ChannelBroken:
         self._loss_reported, status = True, self._status()

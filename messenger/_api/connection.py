@@ -12,10 +12,11 @@ import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._driver.connection import ConnectionDriver, OwnerEvent
-from .._errors import ClosedError, ConfigError
+from .._errors import ChannelBroken, ClosedError, ConfigError
 from .._log import log
 from .._paths.agreement import Agreement, Dialled
 from .._paths.driver import PathDriver
+from .._runtime.interrupts import protected
 from .._runtime.runtime import Runtime
 from .._statistics import ConnectionStatistics, Peer, RailEvent
 from ..protocols.connection import CLOSED, ChannelFinished, ChannelOpened, Ended, SendState
@@ -37,6 +38,7 @@ def _layer_of(name: str) -> str:
 
 
 @final
+@protected
 class Connection(trio.abc.AsyncResource):
     """The lasting relation between two messengers. It outlives any socket or queue pair.
 
@@ -44,9 +46,13 @@ class Connection(trio.abc.AsyncResource):
     """
 
     def __init__(
-        self, runtime: Runtime, agreement: Agreement, on_ended: Callable[[Connection], None]
+        self,
+        runtime: Runtime,
+        agreement: Agreement,
+        on_usable: Callable[[Connection], None],
+        on_ended: Callable[[Connection], None],
     ) -> None:
-        self._runtime, self._on_ended = runtime, on_ended
+        self._runtime, self._on_usable, self._on_ended = runtime, on_usable, on_ended
         dialler = isinstance(agreement.side, Dialled)
         self._driver = ConnectionDriver(runtime, agreement.terms, self._on_event, dialler=dialler)
         self._core = self._driver.core
@@ -86,6 +92,8 @@ class Connection(trio.abc.AsyncResource):
                 log.log(level, text, self._runtime.name, self.peer.name, reason)
             case _:
                 self._paths.on_event(event)
+                if self._core.was_usable:
+                    self._on_usable(self)
 
     # Channels
 
@@ -100,17 +108,29 @@ class Connection(trio.abc.AsyncResource):
         if not isinstance(priority, int) or abs(priority) >= 1 << 31:
             raise ConfigError(f"a priority is a 32-bit integer, not {priority!r}")
         channel = self._open(name, int(priority))
-        await self._runtime.time_slice.yield_now()
+        try:
+            await self._runtime.time_slice.yield_now()
+        except Exception as error:
+            raise self._fail(error) from error
         return channel
 
     def _open(self, name: str, priority: int = 0) -> Channel:
         self._check_open()
-        number = self._core.open_channel(name, priority)
-        if isinstance(number, Reason):
-            raise self._driver.error(number)
-        self._driver.flush_soon()
-        channel = self._channels[number] = Channel(self._driver, number, name, priority)
-        return channel
+        try:
+            number = self._core.open_channel(name, priority)
+            if isinstance(number, int):
+                self._driver.flush_soon()
+                channel = self._channels[number] = Channel(self._driver, number, name, priority)
+                return channel
+        except Exception as error:
+            raise self._fail(error) from error
+        raise self._driver.error(number)
+
+    def _fail(self, error: Exception) -> ChannelBroken:
+        """End it for an exception that is none of ours, and make the one for the caller."""
+        self._driver.fail(error)
+        assert self._core.reason
+        return self._driver.error(self._core.reason)
 
     async def accept_channel(self) -> Channel:
         """The next channel that the peer opened. Raises `trio.EndOfChannel` after a clean close."""
@@ -120,12 +140,14 @@ class Connection(trio.abc.AsyncResource):
         self._check_open()
         try:
             channel = await self._backlog(layer)[1].receive()
+            self._core.accept_channel()
         except trio.EndOfChannel:
             self._check_open()
             if (reason := self._core.reason) and reason.code != CLOSED.code:
                 raise self._driver.error(reason) from None
             raise
-        self._core.accept_channel()
+        except Exception as error:
+            raise self._fail(error) from error
         return channel
 
     def __aiter__(self) -> Self:
@@ -172,9 +194,13 @@ class Connection(trio.abc.AsyncResource):
         try:
             await checkpoint_if_cancelled()
             await self._close_cleanly()
+            return await checkpoint()
+        except ChannelBroken:
+            raise
+        except Exception as error:
+            raise self._fail(error) from error
         finally:
             self._driver.abort("it was not closed in time")
-        return await checkpoint()
 
     async def _close_cleanly(self) -> None:
         driver, core = self._driver, self._core

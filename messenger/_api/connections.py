@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,8 +12,10 @@ import trio
 from .._errors import ClosedError, ConnectError
 from .._paths.agreement import Accepted, Agreement
 from .._paths.dialler import request_connection
+from .._paths.dials import DialDeadlines
 from .._paths.driver import PathDriver
 from .._runtime.runtime import Runtime
+from .._runtime.tasks import WaitQueue
 from ..fabric.address import Address
 from ..fabric.offer import check_selectors
 from ..protocols.errors import ProtocolError, Reason
@@ -20,6 +23,8 @@ from ..protocols.handshake import Refused
 from ..protocols.requests import FIRST_RAIL, ID_SIZE
 from ..transports.link import LinkError
 from .connection import Connection
+
+_ACCEPT_PAUSE = 0.5  # a program that has not called `accept` for this long has stopped accepting
 
 
 class ConnectionTable:
@@ -34,9 +39,14 @@ class ConnectionTable:
         """No more are made. Rails may still join, so that those that remain can finish closing."""
         self._all: dict[Connection, bytes | None] = {}
         self._accepted: dict[bytes, Connection] = {}  # only a listener looks one up by its id
-        self._dialling: list[trio.CancelScope] = []
-        self._coming_up = 0
-        self._announce, self._arrivals = trio.open_memory_channel[Connection](math.inf)
+        self._dialling: dict[trio.CancelScope, None] = {}
+        self._handshaking: set[trio.CancelScope] = set()  # those that have no connection yet
+        self._deadlines = DialDeadlines(runtime.timer, runtime.settings.connect_timeout)
+        self._coming_up: set[Connection] = set()
+        self._arrivals: deque[Connection] = deque()
+        self._acceptors = WaitQueue()
+        self._accepted_at = -math.inf
+        self._waiting_for_room = trio.lowlevel.ParkingLot()
 
     def __iter__(self) -> Iterator[Connection]:
         """Those that there are now, some of which may end meanwhile."""
@@ -44,7 +54,8 @@ class ConnectionTable:
 
     def close(self) -> None:
         self.closed = True
-        self._announce.close()
+        self._acceptors.wake()
+        self._waiting_for_room.unpark_all()
         for scope in self._dialling:
             scope.cancel()
 
@@ -53,7 +64,7 @@ class ConnectionTable:
             raise ClosedError(f"messenger {self._runtime.name!r} is closed")
 
     def _add(self, agreement: Agreement) -> Connection:
-        connection = Connection(self._runtime, agreement, self._remove)
+        connection = Connection(self._runtime, agreement, self._on_usable, self._remove)
         key = agreement.ticket[:ID_SIZE] if isinstance(agreement.side, Accepted) else None
         self._all[connection] = key
         if key:
@@ -61,8 +72,12 @@ class ConnectionTable:
         return connection
 
     def _remove(self, connection: Connection) -> None:
-        if key := self._all.pop(connection):
-            del self._accepted[key]
+        if key := self._all.get(connection):
+            self._accepted.pop(key, None)
+        self._all.pop(connection, None)
+        if connection in self._coming_up:
+            self._coming_up.remove(connection)
+            self._waiting_for_room.unpark()
 
     def _check_count(self, under_way: int = 0) -> Reason | None:
         limit = self._runtime.settings.max_connections
@@ -75,31 +90,36 @@ class ConnectionTable:
 
     async def connect(self, address: Address, name: str | None) -> Connection:
         runtime, monitor = self._runtime, self._runtime.monitor
-        if refusal := self._check_count(len(self._dialling)):
+        if refusal := self._check_count(len(self._handshaking)):
             raise ConnectError(refusal)
         with trio.CancelScope() as scope:
-            self._dialling.append(scope)
             try:
+                self._dialling[scope] = None
+                self._handshaking.add(scope)
                 if address.selectors:
                     await monitor.start()
                     rdma = "off" if runtime.settings.rdma == "off" else "prefer"
                     monitor.warn(*check_selectors(monitor.inventory, address.selectors, rdma=rdma))
-                return await self._dial(address, name)
+                return await self._dial(address, name, scope)
             except (LinkError, Refused) as error:
                 raise ConnectError(error.reason) from None
             except ProtocolError as error:
                 reason = Reason("protocol_error", str(error), "Check the address.")
                 raise ConnectError(reason) from None
             finally:
-                self._dialling.remove(scope)
+                self._dialling.pop(scope, None)
+                self._handshaking.discard(scope)
         raise ClosedError(f"messenger {runtime.name!r} was closed while it dialled")
 
-    async def _dial(self, address: Address, name: str | None) -> Connection:
-        timeout, connection = self._runtime.settings.connect_timeout, None
+    async def _dial(
+        self, address: Address, name: str | None, scope: trio.CancelScope
+    ) -> Connection:
+        timeout, handshake, connection = self._runtime.settings.connect_timeout, None, None
         try:
-            with trio.move_on_after(timeout):
+            with self._deadlines.watch(address):
                 agreement, handshake = await request_connection(self._runtime, address, name)
                 connection = self._add(agreement)
+                self._handshaking.remove(scope)
                 paths = connection._paths
                 paths.add_first_rail(FIRST_RAIL, handshake)
                 if not paths.can_become_usable():
@@ -112,6 +132,8 @@ class ConnectionTable:
         except BaseException:
             if connection:
                 connection._driver.abort("it never became usable")
+            if handshake and not (connection and handshake.is_rail):
+                handshake.link.close()
             raise
         detail = f"{address} did not answer within {timeout:g} s"
         remedy = "Check the address, and that a messenger listens there, or raise connect_timeout."
@@ -120,36 +142,50 @@ class ConnectionTable:
     # Accepting
 
     async def accept(self) -> Connection:
+        """It yields only for the last that waits, or a busy loop would take one in each pass."""
+        await trio.lowlevel.checkpoint_if_cancelled()
+        task = self._acceptors.join()
         try:
-            return await self._arrivals.receive()
-        except trio.EndOfChannel:
-            raise ClosedError(f"messenger {self._runtime.name!r} is closed") from None
+            if len(self._arrivals) == 1:
+                await trio.lowlevel.checkpoint()
+            while not (self._arrivals and self._acceptors.first is task):
+                if not self._arrivals:
+                    self.check_open()
+                await self._acceptors.sleep(task)
+        finally:
+            self._acceptors.leave(task)
+        self._accepted_at = trio.current_time()
+        self._waiting_for_room.unpark()
+        return self._arrivals.popleft()
 
-    def check_backlog(self) -> Reason | None:
+    async def wait_for_room(self) -> Reason | None:
         name, backlog = self._runtime.name, self._runtime.settings.backlog
-        if self.closed:
-            return Reason("refused", f"{name} is shutting down", "Try again when it is back.")
-        if self._coming_up + self._arrivals.statistics().current_buffer_used >= backlog:
-            detail = f"{name} has {backlog} connections that it has not accepted"
-            return Reason("backlog_full", detail, "Accept them there, or raise backlog.")
-        return self._check_count()
+        while not self.closed:
+            if len(self._coming_up) + len(self._arrivals) < backlog:
+                return self._check_count()
+            active_at = trio.current_time() if self._acceptors.first else self._accepted_at
+            if trio.current_time() >= active_at + _ACCEPT_PAUSE:
+                detail = f"{name} has {backlog} connections that it has not accepted"
+                return Reason("backlog_full", detail, "Accept them there, or raise backlog.")
+            with trio.move_on_at(active_at + _ACCEPT_PAUSE):
+                await self._waiting_for_room.park()
+        return Reason("refused", f"{name} is shutting down", "Try again when it is back.")
 
     @contextmanager
     def admit(self, agreement: Agreement) -> Iterator[PathDriver]:
         connection = self._add(agreement)
-        self._coming_up += 1
-        self._runtime.nursery.start_soon(self._announce_when_usable, connection)
         try:
+            self._coming_up.add(connection)
             yield connection._paths
         except BaseException:
             connection._driver.abort("its handshake failed")
             raise
 
-    async def _announce_when_usable(self, connection: Connection) -> None:
-        usable = await connection._paths.wait_usable()
-        self._coming_up -= 1
-        if usable and not self.closed:
-            self._announce.send_nowait(connection)
+    def _on_usable(self, connection: Connection) -> None:
+        if connection in self._coming_up and not self.closed:
+            self._coming_up.remove(connection)
+            self._arrivals.append(connection)
+            self._acceptors.wake()
 
     def find(self, connection: bytes) -> PathDriver | None:
         found = self._accepted.get(connection)

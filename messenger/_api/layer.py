@@ -13,8 +13,10 @@ import trio
 
 from .._driver.codec import Codec
 from .._driver.copying import snapshot
-from .._errors import ChannelBroken
+from .._driver.views import release
+from .._errors import ChannelBroken, EncodeError
 from .._runtime.counters import ByteCounts
+from .._runtime.interrupts import protected, protected_context
 from .._runtime.tasks import WaitQueue, open_background
 from ..protocols.errors import MessengerError, Reason
 from ..protocols.frames import PACKED, RAW
@@ -38,9 +40,13 @@ __all__ = [
     "call_later",
     "close_soon",
     "count_bytes",
+    "fail",
     "is_open",
     "max_message_size",
     "open_background",
+    "protected",
+    "protected_context",
+    "release",
 ]
 
 Encoded: TypeAlias = bytes | list[memoryview]
@@ -51,6 +57,7 @@ _BATCH = 32
 """Messages in one write. With no limit, the two ends would take turns to stand idle."""
 
 
+@protected
 class LayerChannel:
     """A layer's channel. `public` has the calls that users have, and this has the rest."""
 
@@ -78,7 +85,11 @@ class LayerChannel:
             if len(data) <= max_whole:
                 return data
             data = [memoryview(data)]
-        codec.check_size(sum(map(len, data)))
+        try:
+            codec.check_size(sum(map(len, data)))
+        except EncodeError:
+            release(data)
+            raise
         return data
 
     def try_send(self, data: bytes, more: object = False) -> bool:
@@ -87,26 +98,37 @@ class LayerChannel:
         `more` says that others are about to follow, so that this one is not written alone.
         """
         driver, channel = self._driver, self.public
-        if channel._senders.tasks or not self._core.try_send(channel._number, data, RAW, 0):
-            channel._check_sendable()
-            return False
-        if driver.flush_is_due:
-            self._batched += 1
-            if self._batched >= _BATCH:
-                driver.flush()
-        else:
-            self._batched = 1
-            if more:
-                driver.flush_soon()
+        try:
+            if channel._senders.first or not self._core.try_send(channel._number, data, RAW, 0):
+                channel._check_sendable()
+                return False
+            if driver.flush_is_due:
+                self._batched += 1
+                if self._batched >= _BATCH:
+                    driver.flush()
             else:
-                driver.on_queued()
+                self._batched = 1
+                if more:
+                    driver.flush_soon()
+                else:
+                    driver.on_queued()
+        except Exception as error:
+            channel._contain(error)
+            raise
         return True
 
     async def send_encoded(self, data: Encoded) -> None:
         """As `Channel.send`, of a message that is already packed."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        await self.public._send_in_turn(data, PACKED)
-        await self._driver.runtime.time_slice.yield_if_over()
+        codec = self._driver.codec
+        if isinstance(data, list) and len(data) > codec.max_parts:  # for a peer of release 1
+            data = codec.encode(codec.decode([_as_bytes(part) for part in data]))[0]
+        try:
+            await self.public._send_in_turn(data, PACKED)
+            await self._driver.runtime.time_slice.yield_if_over()
+        except Exception as error:
+            self.public._contain(error)
+            raise
 
     async def receive_some(self) -> list[Any]:
         """Receive the next message, and those that came with it. For a channel's only receiver.
@@ -114,12 +136,16 @@ class LayerChannel:
         It is for raw messages: any packed one after the first is left undecoded.
         """
         messages, core, number = [await self.public.receive()], self._core, self.public._number
-        for _ in range(2 * _BATCH):
-            if (message := core.try_receive(number, None)) is None:
-                break
-            messages.append(message)
-        if core.has_urgent:
-            self._driver.flush()
+        try:
+            for _ in range(2 * _BATCH):
+                if (message := core.try_receive(number, None)) is None:
+                    break
+                messages.append(message)
+            if core.has_urgent:
+                self._driver.flush()
+        except Exception as error:
+            self.public._contain(error, receiving=True)
+            raise
         return messages
 
     def has_unread(self) -> bool:
@@ -147,10 +173,13 @@ class Encoder:
         """Pack it to parts that the caller cannot change. This is a `checkpoint`."""
         data = self._codec.encode(message)[0]
         parts = [memoryview(data)] if isinstance(data, bytes) else data
-        self._codec.check_size(sum(map(len, parts)))
-        parts = await snapshot(parts)
+        try:
+            self._codec.check_size(sum(map(len, parts)))
+            frozen = await snapshot(parts)
+        finally:
+            release(parts)
         await self.checkpoint()
-        return parts
+        return frozen
 
     def decode(self, parts: list[memoryview]) -> Any:
         return self._codec.decode([_as_bytes(part) for part in parts])
@@ -163,6 +192,13 @@ class Encoder:
 
 def _as_bytes(part: memoryview) -> bytes:
     return part.obj if type(part.obj) is bytes and len(part.obj) == len(part) else part.tobytes()
+
+
+def fail(connection: Connection, error: Exception) -> ChannelBroken:
+    """End it for an exception in the layer's own work, and make the one for its callers."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return connection._fail(error)
 
 
 def abort(connection: Connection, why: str) -> None:
@@ -184,7 +220,7 @@ def close_soon(connection: Connection) -> None:
 
 def call_later(connection: Connection, callback: Callable[[], None], seconds: float) -> None:
     """Call it once, then and at no time that was set before."""
-    connection._runtime.timer.set(callback, trio.current_time() + seconds)
+    connection._runtime.timer.set(callback, trio.current_time() + seconds, connection._driver.fail)
 
 
 def max_message_size(connection: Connection) -> int:

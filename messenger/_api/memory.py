@@ -6,9 +6,11 @@ import mmap
 from typing import final
 
 from .._driver.regions import RegionCache
+from .._runtime.interrupts import protected
 
 
 @final
+@protected
 class Buffer(mmap.mmap):
     """Memory from `Messenger.allocate`, for `Channel.send_from` and `Channel.receive_into`.
 

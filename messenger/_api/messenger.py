@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import Any, Self, Unpack, final
 
 import trio
@@ -15,6 +15,7 @@ from .._errors import ChannelBroken, ClosedError, ConfigError
 from .._log import log
 from .._paths.acceptor import Acceptor
 from .._paths.dialler import need_secret
+from .._runtime.interrupts import protected, protected_context
 from .._runtime.platform import Linux, Platform
 from .._runtime.runtime import Runtime
 from .._runtime.tasks import open_background
@@ -41,7 +42,7 @@ def open_messenger(
     return open_here(name, load(name, config, options).settings)
 
 
-@asynccontextmanager
+@protected_context
 async def open_here(name: str, settings: Settings) -> AsyncIterator[Messenger]:
     """Open it on this machine, with its status socket."""
     with ExitStack() as stack:
@@ -53,7 +54,7 @@ async def open_here(name: str, settings: Settings) -> AsyncIterator[Messenger]:
             yield messenger
 
 
-@asynccontextmanager
+@protected_context
 async def open_on(platform: Platform, name: str, settings: Settings) -> AsyncIterator[Messenger]:
     check_name(name, "a messenger")
     async with open_background() as nursery:
@@ -71,6 +72,7 @@ async def open_on(platform: Platform, name: str, settings: Settings) -> AsyncIte
 
 
 @final
+@protected
 class Messenger:
     """One named endpoint in one process. `open_messenger` makes it, and any task may use it."""
 
@@ -184,29 +186,31 @@ class Messenger:
     def _set_drained(self, cards: frozenset[str]) -> None:
         self._runtime.drained = cards
         for connection in self._connections:
-            connection._paths.on_drains_changed()
+            connection._driver.contain(connection._paths.on_drains_changed)
 
     def _on_link_lost(self, netdev: str) -> None:
         for connection in self._connections:
-            connection._paths.on_link_lost(netdev)
+            connection._driver.contain(connection._paths.on_link_lost, netdev)
 
     def _on_host_changed(self, former: Inventory) -> None:
         for connection in self._connections:
-            connection._paths.on_host_changed(former)
+            connection._driver.contain(connection._paths.on_host_changed, former)
 
     async def _close_cleanly(self) -> None:
-        async def close(connection: Connection) -> None:
-            try:
-                await connection.aclose()
-            except ChannelBroken as error:
-                log.warning(
-                    "%s: closing the connection to %s: %s", self.name, connection.peer.name, error
-                )
-
         self._connections.close()
-        async with trio.open_nursery() as nursery:
-            for connection in self._connections:
-                nursery.start_soon(close, connection)
+        try:
+            async with trio.open_nursery() as nursery:
+                for connection in self._connections:
+                    nursery.start_soon(self._close_one, connection)
+        except* KeyboardInterrupt:
+            raise KeyboardInterrupt from None
+
+    async def _close_one(self, connection: Connection) -> None:
+        try:
+            await connection.aclose()
+        except ChannelBroken as error:
+            text = "%s: closing the connection to %s: %s"
+            log.warning(text, self.name, connection.peer.name, error)
 
     async def _abort(self, why: str) -> None:
         self._connections.close()

@@ -10,8 +10,9 @@ from typing import Any, Protocol
 import trio
 from trio.lowlevel import checkpoint
 
-from .._driver.codec import flat_view
+from .._driver.views import flat_view
 from .._errors import DecodeError
+from .._runtime.interrupts import protected
 
 
 class _Messages(Protocol):
@@ -27,6 +28,7 @@ class _Messages(Protocol):
     def _check_sendable(self) -> None: ...
 
 
+@protected
 class ChannelStream(trio.abc.HalfCloseableStream):
     """What `Channel.as_stream` gives. As a stream must, it has a full checkpoint in every call."""
 
@@ -49,9 +51,10 @@ class ChannelStream(trio.abc.HalfCloseableStream):
         with self._alone("sending"):
             await checkpoint()
             self._channel._check_sendable()
-            view = flat_view(data)
-            for start in range(0, len(view), self._piece):
-                await self._channel.send(view[start : start + self._piece])
+            with flat_view(data) as view:
+                for start in range(0, len(view), self._piece):
+                    with view[start : start + self._piece] as piece:
+                        await self._channel.send(piece)
 
     async def wait_send_all_might_not_block(self) -> None:
         with self._alone("sending"):

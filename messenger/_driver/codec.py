@@ -3,141 +3,185 @@
 A buffer is a raw message. Anything else is packed with msgpack, except that large buffers inside it
 become further parts, so that they are never copied through the packer. Each leaves behind an
 extension value that holds its number.
+
+An object is measured first, since one whose parts are shared can be small in memory and yet take
+for ever to pack.
 """
 
 from __future__ import annotations
 
 import errno
+import sys
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
 import msgpack
 
-from .._bytes import check_msgpack, is_plain
+from .._bytes import check_msgpack, measure
 from .._errors import DecodeError, EncodeError
+from ..protocols import features
 from ..protocols.frames import MAX_INLINE, MAX_PARTS, PACKED, RAW
 from ..protocols.handshake import Hello
+from .views import flat_view
 
 _PART = 127  # then 1 and a part's number, or 0 and the user's own extension 127
 _PACKABLE = (dict, list, tuple, int, str, float, type(None), msgpack.Timestamp)
 _FAILURES = (TypeError, ValueError, OverflowError, BufferError, RecursionError)
-
-
-def flat_view(buffer: Any) -> memoryview:
-    view = memoryview(buffer)
-    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+_PLAIN = -1
+_FLAT = (1, sys.maxsize, sys.maxsize, MAX_INLINE, msgpack.ExtType)  # limits for `measure`
 
 
 def _new_packer() -> Any:
     return msgpack.Packer(buf_size=1024).pack
 
 
+def _from_numpy(value: Any) -> Any:
+    """The Python number or bool for a numpy scalar, and any other value as it is."""
+    numpy = sys.modules.get("numpy")  # nobody has such a value without having imported it
+    if numpy is None or not isinstance(value, numpy.generic) or isinstance(value, numpy.flexible):
+        return value
+    if value.dtype.kind in "biuf" and isinstance(number := value.item(), int | float):
+        return number
+    raise EncodeError(f"cannot send a numpy.{type(value).__name__}. Convert it to an int or float.")
+
+
 class Codec:
     """Encodes and decodes within the limits that both ends agreed. Channels and layers call it."""
 
     def __init__(self, terms: Hello) -> None:
-        self._max_size = terms.max_message_size
+        self._max_size, self._features = terms.max_message_size, terms.features
+        self.max_parts = sys.maxsize if terms.features & features.MANY_PARTS else MAX_PARTS
         self._limits = terms.max_depth, terms.max_elements
+        budget = (min(limit, sys.maxsize) for limit in (*self._limits, self._max_size))
+        self._budget = *budget, MAX_INLINE, msgpack.ExtType
         self._harmless = min(self._limits)  # so few bytes can break neither limit
         self._pack = _new_packer()
 
     def encode(self, message: object) -> tuple[bytes | list[memoryview], int]:
         """Encode anything but `bytes`: to `bytes`, or to views that may be the caller's memory."""
         try:
-            if is_plain(message, self._limits[0], MAX_INLINE):
+            if (verdict := measure(message, self._budget)) == _PLAIN:
                 return self._packed(message), PACKED
-            if not isinstance(message, _PACKABLE):
-                view = self._view(message)
-                return [view] if len(view) > MAX_INLINE else view.tobytes(), RAW
-            parts: list[memoryview] = []
-            data = self._packed(self._lift(message, parts, self._limits[0], escape=True))
-            if parts:
-                return [memoryview(data), *parts], PACKED
-            return self._packed(self._lift(message, parts, self._limits[0], escape=False)), PACKED
-        except EncodeError:
+            if verdict:
+                raise EncodeError(self._describe(verdict))
+            return self._encode_mixed(message)
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # they hold views of the caller's memory
+            if isinstance(error, _FAILURES) and not isinstance(error, EncodeError):
+                raise EncodeError(f"cannot encode the message: {error}") from error
             raise
-        except _FAILURES as error:
-            raise EncodeError(f"cannot encode the message: {error}") from error
+
+    def _encode_mixed(self, message: object) -> tuple[bytes | list[memoryview], int]:
+        if not isinstance(message := _from_numpy(message), _PACKABLE):
+            view = self._view(message)
+            return [view] if len(view) > MAX_INLINE else view.tobytes(), RAW
+        parts: list[memoryview] = []
+        data = self._packed(self._lift(message, parts, escape=True))
+        if parts:
+            return [memoryview(data), *parts], PACKED
+        return self._packed(self._lift(message, parts, escape=False)), PACKED
 
     def check_size(self, size: int) -> None:
         if size > self._max_size:
-            raise EncodeError(
-                f"a message of {size} bytes is over the limit of {self._max_size}. "
-                "Split it, or raise max_message_size at both ends."
-            )
+            raise EncodeError(self._describe(errno.EMSGSIZE, f"of {size} bytes "))
 
     def _packed(self, message: object) -> bytes:
         data: bytes = self._pack(message)
         if len(data) > self._harmless:
             if len(data) > MAX_INLINE:  # a packer's buffer never shrinks
                 self._pack = _new_packer()
-            if fault := self._fault(data):
-                raise EncodeError(fault)
+            if fault := check_msgpack(data, *self._limits):
+                raise EncodeError(self._describe(fault))
         return data
 
     def _view(self, value: object) -> memoryview:
         try:
             return flat_view(value)
+        except EncodeError:
+            raise
         except TypeError:
             raise EncodeError(
                 f"cannot send a {type(value).__name__}. Send buffers, str, int, float, bool, None, "
                 "and lists, tuples and dicts of those."
             ) from None
 
-    def _lift(self, value: Any, parts: list[memoryview], depth: int, *, escape: bool) -> Any:
-        """A copy of `value` in which large buffers have moved to `parts`."""
+    def _lift(self, value: Any, parts: list[memoryview], *, escape: bool) -> Any:
+        """A copy of `value` that msgpack can pack, in which large buffers have moved to `parts`."""
         if isinstance(value, msgpack.ExtType):
             clashes = escape and value.code == _PART
             return msgpack.ExtType(_PART, b"\0" + value.data) if clashes else value
         if isinstance(value, dict | list | tuple):
-            if not depth:
-                raise EncodeError(self._too_deep())
-            if is_plain(value, 1, MAX_INLINE):
+            if measure(value, _FLAT) == _PLAIN:
                 return value
             items = value.values() if isinstance(value, dict) else value
-            lifted = [self._lift(item, parts, depth - 1, escape=escape) for item in items]
-            return dict(zip(value, lifted, strict=True)) if isinstance(value, dict) else lifted
-        if isinstance(value, _PACKABLE):
+            lifted = [self._lift(item, parts, escape=escape) for item in items]
+            if not isinstance(value, dict):
+                return lifted
+            return dict(zip([self._key(key, escape) for key in value], lifted, strict=True))
+        if isinstance(value, _PACKABLE) or isinstance(value := _from_numpy(value), _PACKABLE):
             return value
         view = self._view(value)
-        if len(view) <= MAX_INLINE or len(parts) == MAX_PARTS - 1:
+        if len(view) <= MAX_INLINE or len(parts) == self.max_parts - 1:
             return view
         parts.append(view)
-        return msgpack.ExtType(_PART, b"\1" + len(parts).to_bytes(2))
+        return msgpack.ExtType(_PART, b"\1" + len(parts).to_bytes(4 if len(parts) >> 16 else 2))
 
-    def _too_deep(self) -> str:
-        return (
-            f"the message nests more than {self._limits[0]} deep. Flatten it, or raise max_depth."
-        )
+    def _key(self, key: Any, escape: bool) -> Any:
+        if isinstance(key, msgpack.ExtType):
+            return self._lift(key, [], escape=escape)
+        if isinstance(key, dict | list):
+            raise EncodeError(f"cannot send a {type(key).__name__} as a key. Use a tuple.")
+        if not isinstance(key, tuple):
+            return _from_numpy(key)
+        if not self._features & features.TUPLE_KEYS:
+            raise EncodeError("the peer is too old to take a tuple as a key. Upgrade it.")
+        return tuple([self._key(item, escape) for item in key])
 
-    def _fault(self, data: bytes) -> str | None:
-        match check_msgpack(data, *self._limits):
-            case 0:
-                return None
+    def _describe(self, fault: int, size: str = "") -> str:
+        depth, elements = self._limits
+        match fault:
             case errno.ELOOP:
-                return self._too_deep()
+                return f"the message nests more than {depth} deep. Flatten it, or raise max_depth."
             case errno.E2BIG:
                 return (
-                    f"the message has more than {self._limits[1]} elements. "
+                    f"the message has more than {elements} elements. "
                     "Send them as one buffer, or raise max_elements."
+                )
+            case errno.EMSGSIZE:
+                return (
+                    f"a message {size}is over the limit of {self._max_size} bytes. "
+                    "Split it, or raise max_message_size at both ends."
                 )
         return "the message is not well-formed msgpack"
 
     def decode(self, parts: Sequence[bytes]) -> Any:
         data = parts[0]
-        if len(data) > self._harmless and (fault := self._fault(data)):
-            raise DecodeError(fault)
+        if len(data) > self._harmless and (fault := check_msgpack(data, *self._limits)):
+            raise DecodeError(self._describe(fault))
         try:
-            if len(parts) == 1:
-                return msgpack.unpackb(data, strict_map_key=False)
-
-            def restore(code: int, body: bytes) -> Any:
-                if code != _PART:
-                    return msgpack.ExtType(code, body)
-                return (
-                    parts[int.from_bytes(body[1:])] if body[0] else msgpack.ExtType(code, body[1:])
-                )
-
-            return msgpack.unpackb(data, strict_map_key=False, ext_hook=restore)
+            try:
+                if len(parts) == 1:
+                    return msgpack.unpackb(data, strict_map_key=False)
+                return _unpack(parts)
+            except TypeError:  # an array as a key, which is too rare to slow every map for
+                return _unpack(parts, object_pairs_hook=_with_tuple_keys)
         except (*_FAILURES, IndexError, msgpack.UnpackException) as error:
             raise DecodeError(f"cannot decode a message: {error!r}") from error
+
+
+def _unpack(parts: Sequence[bytes], **options: Any) -> Any:
+    def restore(code: int, body: bytes) -> Any:
+        if code != _PART or len(parts) == 1:
+            return msgpack.ExtType(code, body)
+        return parts[int.from_bytes(body[1:])] if body[0] else msgpack.ExtType(code, body[1:])
+
+    return msgpack.unpackb(parts[0], strict_map_key=False, ext_hook=restore, **options)
+
+
+def _with_tuple_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {_as_key(key): value for key, value in pairs}
+
+
+def _as_key(key: Any) -> Any:
+    return tuple(map(_as_key, key)) if type(key) is list else key

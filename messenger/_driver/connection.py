@@ -2,12 +2,17 @@
 
 Nothing here awaits while the core has events, so any task may read or write any rail. A task that
 waits for a message does so itself; each rail's own task covers the rest of the time.
+
+An exception anywhere in a connection's work, a MemoryError included, goes to `fail`. It may come at
+any step, even of ending, so every step of ending may be repeated.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+import traceback
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias
 
@@ -45,6 +50,10 @@ from .regions import RegionTable
 from .waiters import Waiters
 
 _DEAD_PEER_GRACE = 5.0
+_MAX_FAILURES = 8  # a fault in ending itself would otherwise recur for ever
+_NO_MEMORY = Reason(
+    "no_memory", "this process ran out of memory", "Give it more, or lower max_message_size."
+)
 
 PathEvent: TypeAlias = RailsChanged | RailDropped | ControlReceived | Ended
 OwnerEvent: TypeAlias = ChannelOpened | ChannelFinished | PathEvent
@@ -69,7 +78,11 @@ class ConnectionDriver:
         settings = runtime.settings
         self.runtime, self.terms, self._on_event = runtime, terms, on_event
         limits = Limits(
-            terms.window, terms.max_message_size, settings.max_channels, settings.channel_backlog
+            terms.window,
+            terms.max_message_size,
+            settings.max_channels,
+            settings.channel_backlog,
+            terms.features,
         )
         timeouts = Timeouts(
             settings.heartbeat,
@@ -89,6 +102,7 @@ class ConnectionDriver:
         self._waiters: dict[int, Waiters] = {}
         self._scopes: set[trio.CancelScope] = set()
         self._deadline = math.inf
+        self._failures = 0
         self._now = runtime.now
 
     def add_channel(self, channel: int) -> Waiters:
@@ -104,10 +118,9 @@ class ConnectionDriver:
         rank: int | None,
         ciphers: tuple[Cipher, Cipher],
         rtt: float,
-    ) -> None:
-        """Take over a link whose handshake is done."""
-        if self.core.reason:
-            return link.close()
+    ) -> RailDriver:
+        """Take over a link whose handshake is done, if the connection has not ended."""
+        rail = self._rails[number] = RailDriver(self.runtime, self, self.core, number, link, traits)
         self.core.add_rail(
             number,
             traits,
@@ -115,29 +128,33 @@ class ConnectionDriver:
             self._now(),
             ciphers=ciphers if self.terms.encrypt else None,
             rtt=rtt,
-            wire_rtt=link.wire_rtt(),
         )
-        rail = self._rails[number] = RailDriver(self.runtime, self, self.core, number, link, traits)
         self.spawn(rail.keep_reading)
-        return None
+        return rail
 
     def spawn(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
         """Run it until the connection ends. Its failure is the connection's and goes no further."""
         scope = trio.CancelScope()
 
+        @functools.wraps(job)
         async def run() -> None:
             try:
                 with scope:
                     await job(*args)
+                self._scopes.discard(scope)
             except Exception as error:
                 self.fail(error)
-                self.flush()
-            finally:
-                self._scopes.discard(scope)
 
         if not self.ended.is_set():
             self._scopes.add(scope)
-            self.runtime.nursery.start_soon(run, name=job)
+            self.runtime.start_soon(run)
+
+    def contain(self, work: Callable[..., None], *args: object) -> None:
+        """Do some of this connection's work for a caller that serves many."""
+        try:
+            work(*args)
+        except Exception as error:
+            self.fail(error)
 
     # Output
 
@@ -153,7 +170,7 @@ class ConnectionDriver:
         """Flush once the tasks that are now runnable have run."""
         if not self.flush_is_due:
             self.flush_is_due = True
-            self.runtime.deferred.call_soon(self._flush_if_due)
+            self.runtime.deferred.call_soon(self._flush_if_due, self.fail)
 
     def _flush_if_due(self) -> None:
         if self.flush_is_due:
@@ -164,29 +181,29 @@ class ConnectionDriver:
         """Act on all that has happened, and write all that can be written."""
         self.flush_is_due = False
         core = self.core
-        while event := core.next_event():
-            if type(event) is ChannelReady:
-                if waiters := self._waiters.get(event.channel):
+        try:
+            while event := core.next_event():
+                if type(event) is not ChannelReady:
+                    self._handle(event)
+                elif waiters := self._waiters.get(event.channel):
                     waiters.wake()
-                continue
-            try:
-                self._handle(event)
-            except Exception as error:
-                self.fail(error)
-        now = self._now()
-        while record := core.next_record(now):
-            number, head, body, write = record
-            rail = self._rails[number]
-            if write and (region := self.regions.source(write, rail)):
-                arguments = region, write.offset, write.size, write.address, write.key
-                rail.send(write.notice, b"", RemoteWrite(write.source, arguments))
-            else:
-                rail.send(head, body)
-        while self._dropped:  # only now, so that the peer hears why before it sees the link close
-            self._dropped.pop(0).close()
-        if core.deadline != self._deadline:
-            self._deadline = core.deadline
-            self.runtime.timer.set(self._tick, core.deadline)
+            now = self._now()
+            while record := core.next_record(now):
+                number, head, body, write = record
+                rail = self._rails[number]
+                if write and (region := self.regions.source(write, rail)):
+                    arguments = region, write.offset, write.size, write.address, write.key
+                    rail.send(write.notice, b"", RemoteWrite(write.source, arguments))
+                else:
+                    rail.send(head, body)
+            while self._dropped:  # only now, so that the peer hears why before it sees it close
+                self._dropped[0].close()
+                del self._dropped[0]
+            if core.deadline != self._deadline:
+                self._deadline = core.deadline
+                self.runtime.timer.set(self._tick, core.deadline, self.fail)
+        except Exception as error:
+            self.fail(error)
 
     def request_acknowledgement(self) -> None:
         """Write what is queued, and have the peer confirm it at once."""
@@ -209,11 +226,14 @@ class ConnectionDriver:
             case MessageReleased(tag):
                 self.regions.end_send(tag)
             case ChannelFinished(channel):
-                self._waiters.pop(channel, None)
+                if waiters := self._waiters.get(channel):
+                    waiters.wake()
+                    del self._waiters[channel]
             case RailsChanged():
                 self._on_rails_changed()
             case RailDropped(status):
-                self._dropped.append(self._rails.pop(status.number))
+                self._dropped.append(self._rails[status.number])
+                del self._rails[status.number]
             case Ended():
                 self._on_ended(event)
         if isinstance(event, OwnerEvent):
@@ -248,49 +268,62 @@ class ConnectionDriver:
     def _tick(self) -> None:
         core, unreachable = self.core, []
         self._deadline = math.inf
-        try:
-            for number in core.waiting_rails():
-                rail = self._rails[number]
-                # Read pending input first, or a busy loop looks like a dead rail.
-                if rail.read() >= 0 and rail.link.is_unreachable():
-                    unreachable.append(number)
-            core.tick(self._now(), self.runtime.heartbeat, unreachable)
-        except Exception as error:
-            self.fail(error)
+        for number in core.waiting_rails():
+            # Read pending input first, or a busy loop looks like a dead rail.
+            if (
+                (rail := self._rails.get(number))
+                and rail.read() >= 0
+                and rail.link.is_unreachable()
+            ):
+                unreachable.append(number)
+        core.tick(self._now(), self.runtime.heartbeat, unreachable)
         self._corked = False
         self.flush()
 
     # Ending
 
     def fail(self, error: Exception) -> None:
-        """End the connection for an exception. Then `flush`."""
+        """End the connection for an exception. `on_event` must not call this."""
+        traceback.clear_frames(error.__traceback__)  # they may hold views of the user's buffers
         if isinstance(error, ProtocolError):
             reason = Reason("protocol_error", str(error), "Check that both ends are up to date.")
         elif isinstance(error, MemoryError):
-            reason = Reason("no_memory", "a message does not fit", "Lower max_message_size.")
+            reason = _NO_MEMORY
         else:
             log.error("%s: a connection failed", self.runtime.name, exc_info=error)
             reason = Reason("internal_error", repr(error), "Please report this, with the log.")
-        self.core.end(reason, self._now())
+        self._failures += 1
+        if self._failures <= _MAX_FAILURES:
+            self.contain(self.core.fail, reason, self._now())
+            self.flush()
 
     def abort(self, why: str) -> None:
         """End the connection now, and close it to the user. What is queued is written first."""
-        self.flush()
-        reason = Reason("aborted", f"{self.runtime.name} aborted the connection: {why}")
-        self.core.end(reason, self._now(), abort=True)
-        self.flush()
+        try:
+            self.flush()
+            reason = Reason("aborted", f"{self.runtime.name} aborted the connection: {why}")
+            self.core.end(reason, self._now(), abort=True)
+            self.flush()
+        except Exception as error:
+            self.fail(error)
 
     def _on_ended(self, event: Ended) -> None:
         for scope in self._scopes:
             scope.cancel()
         self.ended.set()
         self._carriers = []
-        for last in event.last:
-            rail = self._rails.pop(last.rail.number)
-            if os.getpid() == self.runtime.pid:
+        self.regions.release_all()
+        # A forked child must not speak for its parent, or use its nonces.
+        records = event.last if os.getpid() == self.runtime.pid else ()
+        for last in records:
+            if rail := self._rails.get(last.rail.number):
                 rail.close_with(last)
-            else:  # a forked child must not speak for its parent, or use its nonces
-                rail.close()
+                del self._rails[last.rail.number]
+        for rail in self._rails.values():
+            rail.close()
+        self._rails.clear()
+        for waiters in self._waiters.values():
+            waiters.wake()
 
     async def wait_for_close(self, deadline: float, wait: Callable[[], Awaitable[object]]) -> bool:
         """Wait for the end of a close. Return False if the deadline passes first.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import trio
 
 from ..protocols.buffers import allocate
+from ..protocols.errors import OutOfMemory
 from ..protocols.frames import BLOCK
 
 
@@ -12,8 +13,8 @@ async def copy(target: memoryview, source: memoryview) -> None:
     for start in range(0, len(source), BLOCK):
         if start:
             await trio.lowlevel.checkpoint()
-        piece = source[start : start + BLOCK]
-        target[start : start + len(piece)] = piece
+        end = min(start + BLOCK, len(source))
+        target[start:end] = source[start:end]
 
 
 async def snapshot(parts: list[memoryview]) -> list[memoryview]:
@@ -24,7 +25,10 @@ async def snapshot(parts: list[memoryview]) -> list[memoryview]:
             if copied >= BLOCK:
                 copied = 0
                 await trio.lowlevel.checkpoint()
-            data, target = allocate(len(part))
+            try:
+                data, target = allocate(len(part))
+            except MemoryError:
+                raise OutOfMemory(f"a copy of {len(part)} bytes does not fit") from None
             await copy(target, part)
             frozen[number], copied = memoryview(data), copied + len(part)
     return frozen

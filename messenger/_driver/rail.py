@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import trio
@@ -68,13 +69,16 @@ class RailDriver:
                     return
                 write = None
                 head, body = (head[sent:], body) if sent < 0 else (b"", memoryview(body)[sent:])
+            self._unsent = head, body, write
         except LinkError as error:
             # The peer's last record may be waiting to be read, and it says more than this does.
-            reason = error.reason
+            reason, fail = error.reason, self._owner.fail
             self._core.block_rail(self._number, True)
-            self._runtime.deferred.call_soon(lambda: self._read_rest_and_drop(reason))
+            self._runtime.deferred.call_soon(partial(self._read_rest_and_drop, reason), fail)
             return
-        self._unsent = head, body, write
+        except Exception:
+            self.link.close()  # or what is sent next would pass for the rest of this record
+            raise
         self._core.block_rail(self._number, True)
         if self._writer:
             self._writer.wake()
@@ -93,11 +97,15 @@ class RailDriver:
             except LinkError:
                 await trio.lowlevel.checkpoint()  # `send` will meet it too
             if self._unsent:
-                unsent, self._unsent = self._unsent, None
-                self._core.block_rail(self._number, False)
-                self.send(*unsent)
-                del unsent
+                self._send_unsent(*self._unsent)
                 self._owner.flush()
+
+    def _send_unsent(self, head: bytes, body: Body, write: RemoteWrite | None) -> None:
+        self._core.block_rail(self._number, False)
+        unsent = self._unsent
+        self.send(head, body, write)
+        if self._unsent is unsent:
+            self._unsent = None
 
     def cancel_write(self, source: int) -> None:
         """The peer has the block by another rail. The notice still goes, as the ledger has it."""
@@ -128,6 +136,12 @@ class RailDriver:
             return -1
         return count
 
+    def feed(self, data: bytes) -> None:
+        """Take the first bytes of the first record, which the handshake has read."""
+        if buffer := self._core.receive_buffer(self._number):
+            buffer[: len(data)] = data
+            self._core.receive_data(self._number, len(data), self._now())
+
     async def keep_reading(self) -> None:
         while self._open:
             try:
@@ -153,22 +167,22 @@ class RailDriver:
         self.link.close()
 
     def _retire(self) -> None:
+        self._runtime.rail_count -= self._open
         self._open, self._unsent = False, None
-        self._runtime.rail_count -= 1
         if self._writer:
             self._writer.wake()
 
     def close_with(self, last: LastRecord) -> None:
-        """Send the connection's last record if the link will take it, and close."""
+        """Send the connection's last record if the link will take it, and close. Safe twice."""
         unsent, runtime = self._unsent, self._runtime
-        if self._lingers and (unsent or last.busy):
-            self._retire()
-            runtime.lingering.append(closed := trio.Event())
+        if self._lingers and (unsent or last.busy) and self._open:
             rest = b"".join([*(unsent[:2] if unsent else ()), last.data])
-            runtime.nursery.start_soon(self._linger, rest, closed)
+            self._retire()
+            runtime.start_soon(self._linger, rest, closed := trio.Event())
+            runtime.lingering[closed] = None
             return
         try:
-            if unsent is None:
+            if unsent is None and self._open:
                 self.link.send(last.data, b"")
         except LinkError:
             pass
@@ -183,9 +197,9 @@ class RailDriver:
                 while True:  # until the peer closes
                     await link.wait_readable()
                     link.receive_into(self._runtime.scratch)
-        except LinkError:
+        except (LinkError, MemoryError):
             pass
         finally:
             link.close()
-            self._runtime.lingering.remove(closed)
+            self._runtime.lingering.pop(closed, None)
             closed.set()

@@ -19,8 +19,8 @@ class RegionCache:
     """The registrations of one `Buffer`, which last until it is closed."""
 
     def __init__(self) -> None:
-        self.sends = 0
-        """How many messages are being sent from it."""
+        self.sends: set[trio.Event] = set()
+        """One for each message that is being sent from it."""
         self._regions: WeakKeyDictionary[RailDriver, dict[int, Region]] = WeakKeyDictionary()
 
     def get(self, rail: RailDriver, memory: mmap.mmap, start: int) -> Region | None:
@@ -68,8 +68,9 @@ class RegionTable:
         return loans
 
     def end_loan(self, block: int) -> None:
-        for region in self._loans.pop(block):
+        for region in self._loans[block]:
             region.close()
+        del self._loans[block]
 
     def source(self, write: Write, rail: RailDriver) -> Region | None:
         """Find or register the block to write from. None means that it cannot be done now."""
@@ -81,18 +82,30 @@ class RegionTable:
         return regions[rail]
 
     def release_source(self, source: int) -> None:
-        for region in self._sources.pop(source, {}).values():
+        for region in self._sources.get(source, {}).values():
             if region:
                 region.close()
+        self._sources.pop(source, None)
 
     def begin_send(self, memory: mmap.mmap, cache: RegionCache, released: trio.Event) -> int:
         """Hold a `Buffer` open until `end_send`, and return the tag for its message."""
         self._tags += 1
         self._sends[self._tags] = _ZeroCopySend(memory, cache, released)
-        cache.sends += 1
+        cache.sends.add(released)
         return self._tags
 
     def end_send(self, tag: int) -> None:
-        send = self._sends.pop(tag)
-        send.cache.sends -= 1
-        send.released.set()
+        """Safe twice."""
+        if send := self._sends.get(tag):
+            send.released.set()
+            send.cache.sends.discard(send.released)
+            del self._sends[tag]
+
+    def release_all(self) -> None:
+        """The connection has ended."""
+        for block in list(self._loans):
+            self.end_loan(block)
+        for source in list(self._sources):
+            self.release_source(source)
+        for tag in list(self._sends):
+            self.end_send(tag)

@@ -19,9 +19,9 @@ class Waiters:
         self._changed: trio.Event | None = None
 
     def wake(self) -> None:
-        if self.receivers.tasks:
+        if self.receivers.first:
             self.receivers.wake()
-        if self.senders.tasks:
+        if self.senders.first:
             self.senders.wake()
         if self._changed is not None:
             self._changed.set()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._runtime.runtime import Runtime
 from ..fabric.address import Address, is_loopback
@@ -26,8 +26,8 @@ from .listener import Listener
 class Connections(Protocol):
     """What an acceptor needs of its messenger's connections."""
 
-    def check_backlog(self) -> Reason | None:
-        """Why no more can be accepted now."""
+    async def wait_for_room(self) -> Reason | None:
+        """Wait while the backlog is full and the program is accepting, or say why there is none."""
 
     def admit(self, agreement: Agreement) -> AbstractContextManager[PathDriver]:
         """Make one. It is aborted if the block raises."""
@@ -48,8 +48,7 @@ class Acceptor:
     def close(self) -> None:
         self._listener.close()
 
-    async def _answer(self, handshake: LinkHandshake, main: bool) -> None:
-        fields = await handshake.receive_request()
+    async def _answer(self, handshake: LinkHandshake, fields: dict[str, Any], main: bool) -> None:
         request = parse_request(fields) if main else JoinRequest.from_wire(fields)
         if isinstance(request, ConnectRequest):
             await self._connect(handshake, request)
@@ -66,7 +65,7 @@ class Acceptor:
         else:
             await runtime.monitor.start()
             ours, ports = await self._listener.make_offer()
-        if refusal := self._connections.check_backlog():
+        if refusal := await self._connections.wait_for_room():
             raise handshake.state.refuse(refusal)
         terms, ticket = runtime.hello.agree(handshake.peer), runtime.platform.random(TICKET_SIZE)
         side = Accepted(self._listener.make_offer)

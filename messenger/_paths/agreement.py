@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..fabric.address import Address
 from ..protocols.handshake import Hello
 from ..protocols.offer import Offer
+from ..protocols.paths import Contact
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,7 @@ class Dialled:
     address: Address
     keys: list[bytes]
     """The one that worked, or none."""
+    contact: Contact
     ports: dict[str, int]
     rtt: float
 

@@ -14,6 +14,8 @@ from ..transports.link import LinkError, StreamLink
 from .agreement import Agreement, Dialled
 from .handshake import LinkHandshake
 
+_WAITS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+
 
 def need_secret(doing: str) -> ConfigError:
     return ConfigError(
@@ -22,9 +24,9 @@ def need_secret(doing: str) -> ConfigError:
     )
 
 
-async def dial(runtime: Runtime, address: Address) -> StreamLink:
-    """Dial the user's address. Its name may not resolve as it did when that was checked."""
-    link = await runtime.platform.dialled.dial(address.host, address.port)
+async def dial(runtime: Runtime, address: Address, host: str | None = None) -> StreamLink:
+    """Dial the user's address, or this one of its hosts. A name may resolve anew at any time."""
+    link = await runtime.platform.dialled.dial(host or address.host, address.port)
     if not (runtime.settings.may_leave_loopback or is_loopback(link.remote[0])):
         link.close()
         raise LinkError(Reason("secret_missing", str(need_secret(f"dialling {address}"))))
@@ -40,33 +42,40 @@ async def request_connection(
     ):
         raise need_secret(f"dialling {address}")
     # Each of our secrets in turn, since the peer may not have the newest yet.
-    choices = [[key] for key in runtime.keys] or [[]]
+    choices, waits = [[key] for key in runtime.keys] or [[]], list(_WAITS)
     while True:
-        keys, link = choices.pop(0), await dial(runtime, address)
+        link = await dial(runtime, address)
         try:
-            return await _request(runtime, address, name, link, keys)
+            return await _request(runtime, address, name, link, choices[0])
         except BaseException as error:
             link.close()
-            if not (choices and isinstance(error, Refused) and error.reason.code == "wrong_secret"):
+            code = error.reason.code if isinstance(error, Refused) else None
+            if code == "wrong_secret" and len(choices) > 1:
+                del choices[0]
+            elif code == "handshake_timeout" and waits:  # it made way for others, in a crowd
+                await trio.sleep(waits.pop(0) * runtime.chance())
+            else:
                 raise
 
 
 async def _request(
     runtime: Runtime, address: Address, name: str | None, link: StreamLink, keys: list[bytes]
 ) -> tuple[Agreement, LinkHandshake]:
+    handshake = LinkHandshake(runtime, link, keys)
+    await handshake.begin()  # first, since a crowded listener drops a link that is silent
+    if name is not None and handshake.peer.name != name:
+        detail = f"{address} is {handshake.peer.name!r}, not {name!r}"
+        raise Refused(Reason("wrong_peer", detail, "Check the address, or the name."))
     if loopback := is_loopback(link.remote[0]):
         ours = await runtime.monitor.loopback_offer()
     else:
         await runtime.monitor.start()
         ours = runtime.monitor.offer(narrow=address.selectors)
-    handshake = LinkHandshake(runtime, link, keys)
-    await handshake.begin()
-    if name is not None and handshake.peer.name != name:
-        detail = f"{address} is {handshake.peer.name!r}, not {name!r}"
-        raise Refused(Reason("wrong_peer", detail, "Check the address, or the name."))
     request = ConnectRequest(FIRST_RAIL, ours)
     answer = ConnectAnswer.from_wire(await handshake.request(request.to_wire()))
     await trio.lowlevel.checkpoint_if_cancelled()  # the messenger may have closed
     terms = runtime.hello.agree(handshake.peer)
-    side = Dialled(address, keys, answer.ports, handshake.rtt)
+    contact = handshake.contact()
+    assert contact
+    side = Dialled(address, keys, contact, answer.ports, handshake.rtt)
     return Agreement(terms, answer.ticket, (ours, answer.offer), loopback, side), handshake

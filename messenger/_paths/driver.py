@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import trio
@@ -24,13 +25,13 @@ from ..protocols.paths import (
     Action,
     AddRail,
     AnswerProbe,
-    CloseLink,
     DrainRail,
     DropRail,
     EndConnection,
     Path,
     PathMachine,
     PingRails,
+    Redial,
     Role,
     SendControl,
     StartProbe,
@@ -40,7 +41,7 @@ from ..transports.link import LinkError, StreamLink
 from .agreement import Accepted, Agreement, Dialled
 from .handshake import LinkHandshake
 from .join import accept_link, answer_join, check_join
-from .probe import ProbeTask
+from .probe import ProbeTask, redial_key
 from .report import RailReporter
 
 
@@ -62,6 +63,9 @@ class PathDriver:
             runtime.traits,
             _rank,
             agreement.offers,
+            runtime.chance,
+            patience=runtime.settings.peer_timeout,
+            contact=dialled.contact if dialled else None,
             ports=dialled.ports if dialled else None,
             rtt=dialled.rtt if dialled else 0.0,
         )
@@ -78,11 +82,12 @@ class PathDriver:
     def add_first_rail(self, number: int, handshake: LinkHandshake) -> None:
         self._on_joined(number, self._dialled_path(handshake), None, handshake)
         if self._dialled:  # the host may have changed while we waited
-            self.on_host_changed(self._runtime.monitor.inventory)
+            self._driver.contain(self.on_host_changed, self._runtime.monitor.inventory)
 
     async def wait_usable(self) -> bool:
         """Wait for a rail that may carry payload. False means that the connection ended first."""
-        await self._settled.wait()
+        if not self._settled.is_set():
+            await self._settled.wait()
         return self._core.was_usable
 
     def can_become_usable(self) -> bool:
@@ -109,7 +114,7 @@ class PathDriver:
     def _carry_out(self, joined: LinkHandshake | None = None) -> None:
         while action := self._machine.next_action():
             self._do(action, joined)
-        self._runtime.timer.set(self._tick, self._machine.deadline)
+        self._runtime.timer.set(self._tick, self._machine.deadline, self._driver.fail)
 
     def _do(self, action: Action, joined: LinkHandshake | None) -> None:
         core, now = self._core, self._runtime.now()
@@ -131,9 +136,6 @@ class PathDriver:
             case AddRail():
                 assert joined
                 self._add_rail(action, joined)
-            case CloseLink():
-                assert joined
-                joined.link.close()
             case DropRail(number, reason):
                 core.drop_rail(number, reason, now)
             case DrainRail(number, drained):
@@ -146,13 +148,20 @@ class PathDriver:
                 core.end(reason, now)
 
     def _add_rail(self, action: AddRail, joined: LinkHandshake) -> None:
+        if self._core.reason:
+            return
         number, path = action.number, action.path
         traits = self._runtime.traits[path.transport]
         if path.warning and not traits.remote_write:  # its own reason is why RDMA is not in use
             self._runtime.monitor.warn(path.warning)
         self.reporter.on_rail_added(number)
         ciphers = joined.state.ciphers
-        self._driver.add_rail(number, joined.link, traits, action.rank, ciphers, joined.rtt)
+        rail = self._driver.add_rail(number, joined.link, traits, action.rank, ciphers, joined.rtt)
+        joined.is_rail = True
+        if joined.unsent:
+            rail.send(joined.unsent, b"")
+        if joined.unread:
+            rail.feed(joined.unread)
 
     def _tick(self) -> None:
         answered = (rail.answered for rail in self._core.rail_statuses().values())
@@ -186,6 +195,8 @@ class PathDriver:
 
     def _on_ended(self, event: Ended, now: float) -> None:
         self._settled.set()
+        if event.reason.code in ("peer_restarted", UNKNOWN_CONNECTION.code):
+            self._release(*Redial)
         for last in event.last:
             self.reporter.on_rail_gone(last.rail)
         self._machine.on_ended(event.reason, now)
@@ -209,7 +220,11 @@ class PathDriver:
         else:
             del self._probes[order.number]
             path = order.path or self._dialled_path(handshake)
-            return self._on_joined(order.number, path, order.mtu, handshake)
+            self._on_joined(order.number, path, order.mtu, handshake)
+            if handshake.is_rail:
+                # Spares would only add to the load, unless they do better than waiting does.
+                self._release(Redial.AGAIN, order.redial or Redial.AGAIN)
+            return None
         if is_authentic and failure.code == UNKNOWN_CONNECTION.code:
             self._core.end(failure, runtime.now())
             return self._driver.flush()
@@ -221,6 +236,11 @@ class PathDriver:
         now = runtime.now()
         self._machine.on_probe_failed(order.number, failure, diagnosis, now, runtime.rail_count)
         return self._act()
+
+    def _release(self, *redials: Redial) -> None:
+        """The peer's address has answered, so our other connections to it need wait no longer."""
+        for redial in redials:
+            self._runtime.pacer.release(redial_key(self._agreement, redial))
 
     async def _accept(self, order: AcceptLink) -> None:
         handshake = failure = None
@@ -266,8 +286,12 @@ class PathDriver:
         """The offered pair that an untied socket stands for, or else a path of its own."""
         link, runtime = handshake.link, self._runtime
         assert isinstance(link, StreamLink)
-        local, remote = link.local[0], link.remote[0]
-        if path := self._machine.pair_for(runtime.platform.dialled.traits.name, local, remote):
+        local, remote, seen = link.local[0], link.remote[0], handshake.state.seen
+        # Go by what the listener sees. If only it took this for a pair, then that pair's own rail
+        # would replace this one there, and this one that, for ever.
+        ends = (seen.dialler, seen.place.address) if seen else (local, remote)
+        path = self._machine.pair_for(runtime.platform.dialled.traits.name, *ends)
+        if path and path.local.address == local:
             link.mark(path.local.traffic_class)
             return path
         if marks := [each.tos for each in runtime.settings.rails if each.tos]:
@@ -280,8 +304,13 @@ class PathDriver:
         return Path(ours, Endpoint("tcp", remote, group=DIALLED))
 
     def _on_joined(self, number: int, path: Path, mtu: int | None, link: LinkHandshake) -> None:
-        self._machine.on_joined(number, path, mtu, self._runtime.now())
-        self._act(link)
+        try:
+            self._machine.on_joined(number, path, mtu, self._runtime.now())
+            self._act(link)
+        except Exception as error:  # this may be a task that serves many connections
+            self._driver.fail(error)
+        if not link.is_rail:
+            link.link.close()
 
     # The host's events
 
@@ -340,6 +369,7 @@ class PathDriver:
         self._act()
 
 
+@functools.lru_cache(maxsize=64)  # a crowd of connections between two hosts has one pair of offers
 def _rank(ours: Offer, theirs: Offer) -> tuple[Sequence[Path], Reason | None]:
     ranking = rank(ours, theirs)
     return ranking.paths, ranking.reason

@@ -9,9 +9,10 @@ import trio
 
 from .._runtime.runtime import Runtime
 from ..protocols.errors import ProtocolError
-from ..protocols.handshake import Handshake, Hello, Refused
+from ..protocols.handshake import Handshake, Hello, Place, Refused, Seen
 from ..protocols.noise import KEY_SIZE
-from ..transports.link import Link, LinkError
+from ..protocols.paths import Contact
+from ..transports.link import Link, LinkError, StreamLink
 
 
 class LinkHandshake:
@@ -27,6 +28,18 @@ class LinkHandshake:
         ephemeral = runtime.platform.random(KEY_SIZE)
         self.state = Handshake(runtime.hello, keys, ephemeral, runtime.settings.max_handshake_size)
         self.rtt = 0.0
+        self.unsent = b""
+        """What the rail must send before any record."""
+        self.unread = b""
+        """The start of the first record, if that has been read."""
+        self.is_rail = False
+
+    def contact(self) -> Contact | None:
+        """Where a link that we dialled has led, after `begin`."""
+        if not isinstance(self.link, StreamLink):
+            return None
+        seen = self.state.seen
+        return Contact(self.link.remote, seen.place if seen else None)
 
     async def begin(self) -> None:
         """The dialler's first round trip, which is small."""
@@ -39,7 +52,10 @@ class LinkHandshake:
 
     async def receive_request(self) -> dict[str, Any]:
         """The listener's side of `begin` and `request`. After this the peer is authenticated."""
-        answer = self.state.answer(await self._read())
+        link, seen = self.link, None
+        if isinstance(link, StreamLink):
+            seen = Seen(Place(self._runtime.platform.hostname(), *link.local), link.remote[0])
+        answer = self.state.answer(await self._read(), seen)
         request = self.state.unseal(await self._round_trip(answer))
         self.peer = Hello.from_wire(request.get("hello"))
         return request
@@ -49,6 +65,13 @@ class LinkHandshake:
 
     async def receive(self) -> dict[str, Any]:
         return self.state.unseal(await self._read())
+
+    async def wait_for_record(self) -> None:
+        """Wait until the dialler uses the link as a rail."""
+        byte = self._runtime.scratch[:1]
+        while not self.link.receive_into(byte):
+            await self.link.wait_readable()
+        self.unread = byte.tobytes()
 
     def is_proof(self, proof: bytes, ticket: bytes, *, dialler: bool) -> bool:
         """Whether it shows that the other end, which is the `dialler` or not, holds the ticket."""

@@ -31,6 +31,7 @@ async def answer_join(
     answer = JoinAnswer(handshake.state.proof(agreement.ticket, dialler=False))
     await handshake.send(answer.to_wire(), 2 * mtu)
     await handshake.receive()
+    await handshake.wait_for_record()  # release 1 also confirms the links that it then closes
     if refusal := machine.check_room():  # others have joined meanwhile
         raise LinkError(refusal)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import trio
 
@@ -17,14 +18,26 @@ from ..protocols.offer import Offer
 from ..transports.link import LinkError, LinkListener, StreamLink
 from .handshake import LinkHandshake
 
-Answer: TypeAlias = Callable[[LinkHandshake, bool], Awaitable[None]]
-"""Runs a handshake, and keeps its link unless it raises. It is told if this is the main socket."""
+Answer: TypeAlias = Callable[[LinkHandshake, dict[str, Any], bool], Awaitable[None]]
+"""Answers a request, and keeps its link unless it raises. It is told if this is the main socket."""
+_POLL = 0.005
+_PATIENCE = 600  # polls, and not seconds, since on a busy loop a handshake is as slow as a poll
+
+
+@dataclass(slots=True)
+class _Attempt:
+    scope: trio.CancelScope
+    handshake: LinkHandshake | None = None
+    """None until its task has started."""
 
 
 class Listener:
     """Accepts links, and bounds their handshakes in number and time. Its `Acceptor` owns it.
 
     Beside the main socket it has one on each offered address that the main one does not cover.
+
+    At `max_handshakes` new links wait in the kernel, as long as those under way keep passing. So a
+    crowd of real peers is served in order, and a crowd of strangers makes way.
     """
 
     def __init__(
@@ -33,8 +46,9 @@ class Listener:
         self._runtime, self._main, self._narrow = runtime, main, address.selectors
         self._answer = answer
         self._extra: dict[str, LinkListener] = {}
-        self._opening = trio.Lock()
-        self._handshakes: dict[StreamLink, trio.CancelScope] = {}  # oldest first
+        self._opening: trio.Event | None = None
+        self._handshakes: dict[StreamLink, _Attempt] = {}  # oldest first
+        self._polls = 0  # for room, since a peer last authenticated
         self._scopes: dict[LinkListener, trio.CancelScope] = {}
         self._serve(main)
 
@@ -44,7 +58,7 @@ class Listener:
 
     def _serve(self, socket: LinkListener) -> None:
         scope = self._scopes[socket] = trio.CancelScope()
-        self._runtime.nursery.start_soon(self._keep_accepting, socket, scope)
+        self._runtime.start_soon(self._keep_accepting, socket, scope)
 
     def _close(self, socket: LinkListener) -> None:
         self._scopes.pop(socket).cancel()
@@ -52,21 +66,28 @@ class Listener:
 
     async def make_offer(self) -> tuple[Offer, dict[str, int]]:
         """Make our offer, listen on its dialable addresses, and give the port at each."""
+        while self._opening is not None:  # a lock would let one through in each pass
+            await self._opening.wait()
+        self._opening = opened = trio.Event()
+        try:
+            return await self._open_offer()
+        finally:
+            self._opening = None
+            opened.set()
+
+    async def _open_offer(self) -> tuple[Offer, dict[str, int]]:
         (host, port), traits = self._main.address, self._runtime.traits
-        async with self._opening:
-            bound = None if host in ("0.0.0.0", "::") else host
-            offer = self._runtime.monitor.offer(bound, self._narrow)
-            ends = {e.address: e for e in offer.endpoints if not traits[e.transport].negotiated}
-            for address in self._extra.keys() - ends.keys():
-                self._close(self._extra.pop(address))
-            ports = {}
-            for address, end in ends.items():
-                if host in (address, "::", "0.0.0.0" if end.family == 4 else "::"):
-                    ports[address] = port
-                elif extra := await self._listen_on(
-                    address, end.netdev if end.link_local else None
-                ):
-                    ports[address] = extra.address[1]
+        bound = None if host in ("0.0.0.0", "::") else host
+        offer = self._runtime.monitor.offer(bound, self._narrow)
+        ends = {e.address: e for e in offer.endpoints if not traits[e.transport].negotiated}
+        for address in self._extra.keys() - ends.keys():
+            self._close(self._extra.pop(address))
+        ports = {}
+        for address, end in ends.items():
+            if host in (address, "::", "0.0.0.0" if end.family == 4 else "::"):
+                ports[address] = port
+            elif extra := await self._listen_on(address, end.netdev if end.link_local else None):
+                ports[address] = extra.address[1]
         return offer, ports
 
     async def _listen_on(self, address: str, zone: str | None) -> LinkListener | None:
@@ -82,39 +103,57 @@ class Listener:
         return self._extra.get(address)
 
     async def _keep_accepting(self, socket: LinkListener, scope: trio.CancelScope) -> None:
-        settings, nursery = self._runtime.settings, self._runtime.nursery
         with scope:
             while True:
                 try:
-                    await trio.lowlevel.checkpoint_if_cancelled()
-                    link = await socket.accept()
+                    await self._accept(socket)
                 except trio.ClosedResourceError:
                     return
                 except LinkError as error:
                     self._log("anyone", error.reason)
+                    self._polls += round(0.1 / _POLL)
                     await trio.sleep(0 if self._evict() else 0.1)
-                    continue
-                if len(self._handshakes) >= settings.max_handshakes:
-                    self._evict()
-                deadline = trio.current_time() + settings.handshake_timeout
-                limit = self._handshakes[link] = trio.CancelScope(deadline=deadline)
-                nursery.start_soon(self._shake_hands, link, limit, socket is self._main)
+                except MemoryError:
+                    await trio.sleep(0.1)
+
+    async def _accept(self, socket: LinkListener) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        link, limit = await socket.accept(), self._runtime.settings.max_handshakes
+        try:
+            while len(self._handshakes) >= limit and not self._evict():
+                self._polls += 1
+                await trio.sleep(_POLL)
+            attempt = self._handshakes[link] = _Attempt(trio.CancelScope())
+            self._runtime.start_soon(self._shake_hands, link, attempt, socket is self._main)
+        except BaseException:
+            self._handshakes.pop(link, None)
+            link.close()
+            raise
 
     def _evict(self) -> bool:
-        """Make room by dropping the oldest handshake of the address that has most."""
-        sources = Counter(link.remote[0] for link in self._handshakes)
-        most = max(sources.values(), default=0)
-        oldest = next((link for link in self._handshakes if sources[link.remote[0]] == most), None)
-        if oldest:
-            self._handshakes.pop(oldest).cancel()
-        return oldest is not None
+        """Drop the oldest handshake of the address that has most. A greeting earns patience."""
+        links = [
+            link
+            for link, attempt in self._handshakes.items()
+            if attempt.handshake
+            and (self._polls > _PATIENCE or not attempt.handshake.state.has_keys)
+        ]
+        if links:
+            sources = Counter(link.remote[0] for link in links)
+            self._handshakes.pop(
+                max(links, key=lambda link: sources[link.remote[0]])
+            ).scope.cancel()
+        return bool(links)
 
-    async def _shake_hands(self, link: StreamLink, limit: trio.CancelScope, main: bool) -> None:
-        name, source, done = self._runtime.name, link.remote[0], False
-        handshake = LinkHandshake(self._runtime, link, self._runtime.keys)
+    async def _shake_hands(self, link: StreamLink, attempt: _Attempt, main: bool) -> None:
+        runtime, name, source, done = self._runtime, self._runtime.name, link.remote[0], False
         try:
-            with limit:
-                await self._answer(handshake, main)
+            handshake = attempt.handshake = LinkHandshake(runtime, link, runtime.keys)
+            with attempt.scope as scope:
+                scope.relative_deadline = runtime.settings.handshake_timeout
+                request = await handshake.receive_request()
+                scope.relative_deadline, self._polls = runtime.settings.handshake_timeout, 0
+                await self._answer(handshake, request, main)
                 done = True
             if not done:
                 raise refusal("handshake_timeout")

@@ -10,12 +10,17 @@ from .._runtime.runtime import Runtime
 from ..protocols.control import Step
 from ..protocols.errors import Reason
 from ..protocols.handshake import Refused
-from ..protocols.paths import Path, PathMachine, StartProbe
+from ..protocols.paths import Path, PathMachine, Redial, StartProbe
 from ..protocols.requests import ID_SIZE, JoinAnswer, JoinRequest
 from ..transports.link import Link, LinkError
 from .agreement import Agreement, Dialled
 from .dialler import dial
 from .handshake import LinkHandshake
+
+
+def redial_key(agreement: Agreement, redial: Redial) -> tuple[int, Redial]:
+    """What the connections to one peer wait under, in the `Pacer`."""
+    return agreement.terms.incarnation, redial
 
 
 class ProbeTask:
@@ -50,6 +55,10 @@ class ProbeTask:
     async def run(self) -> LinkHandshake:
         """Raises LinkError or ProtocolError, and `step` says how far it got."""
         with self._scope:
+            if self.order.redial:
+                await self._runtime.pacer.wait_turn(redial_key(self._agreement, self.order.redial))
+                self._machine.on_probe_begun(self.order.number, self._runtime.now())
+                self._act()
             link = await self._connect()
             try:
                 return await self._join(link)
@@ -62,11 +71,19 @@ class ProbeTask:
     async def _connect(self) -> Link:
         path, address = self.order.path, self._dialled.address
         if path is None:
-            return await dial(self._runtime, address)
+            return await dial(self._runtime, address, await self._choose_host())
         if self.order.mtu:
             return await self._negotiate(path, self.order.mtu)
         port = self.order.port or address.port
         return await self._runtime.platform.dialled.dial(path.remote.address, port, path.local)
+
+    async def _choose_host(self) -> str | None:
+        """By turns, the address at which the peer was met, and any other that its name has."""
+        known = self._dialled.contact.reached[0]
+        if self.order.failures % 2 == 0:
+            return known
+        others = set(await self._runtime.platform.resolve(self._dialled.address.host)) - {known}
+        return sorted(others)[int(self._runtime.chance() * len(others))] if others else None
 
     async def _negotiate(self, path: Path, mtu: int) -> Link:
         transport = self._runtime.negotiated[path.transport]
@@ -89,7 +106,8 @@ class ProbeTask:
         await handshake.begin()
         if handshake.peer.incarnation != self._agreement.terms.incarnation:
             link.close()
-            self._machine.on_other_incarnation(order.number, handshake.peer, self._runtime.now())
+            contact, now = handshake.contact(), self._runtime.now()
+            self._machine.on_other_incarnation(order.number, handshake.peer, contact, now)
             self._act()
             await trio.sleep_forever()
         self._enter("mtu" if order.mtu else "join")
@@ -99,7 +117,7 @@ class ProbeTask:
         answer = await handshake.request(request.to_wire(), 2 * (order.mtu or 0))
         if not handshake.is_proof(JoinAnswer.from_wire(answer).proof, ticket, dialler=False):
             raise Refused(self._machine.wrong_peer(handshake.peer))
-        await handshake.send({})  # the listener cannot know otherwise that its answer crossed
+        handshake.unsent = handshake.state.seal({})  # which makes it a rail at the listener
         return handshake
 
     def _enter(self, step: Step) -> None:
@@ -111,4 +129,5 @@ class ProbeTask:
         ours, known = self._runtime.keys, self._dialled.keys
         if self._machine.table.rails() or not known:
             return known
-        return [ours[(ours.index(known[0]) + self.order.failures) % len(ours)]]
+        turn = (self.order.failures + 1) // 2  # each key for both turns of `_choose_host`
+        return [ours[(ours.index(known[0]) + turn) % len(ours)]]

@@ -50,7 +50,8 @@ class RailReporter:
         self._entries[number] = self._machine.table.rails()[number]
 
     def on_rail_gone(self, rail: RailStatus) -> None:
-        entry = self._entries.pop(rail.number)
+        if (entry := self._entries.pop(rail.number, None)) is None:
+            return  # it is counted already
         history = self._histories.setdefault(entry, _History())
         history.bytes_sent += rail.bytes_sent
         history.bytes_received += rail.bytes_received

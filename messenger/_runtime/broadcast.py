@@ -9,10 +9,12 @@ from weakref import WeakKeyDictionary
 import trio
 
 from .._statistics import RailEvent
+from .interrupts import protected
 
 _KEPT = 1024
 
 
+@protected
 class Follower:
     """Events from its creation on. If it falls far behind, the oldest are dropped."""
 

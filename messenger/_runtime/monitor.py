@@ -42,13 +42,15 @@ class HostMonitor:
         self._ports_seen: set[str] = set()
         self._offers: dict[tuple[str | None, tuple[Selector, ...]], Offer] = {}
         self._loopback_offer: Offer | None = None
+        self._making: trio.Event | None = None
         self._warned: set[Reason] = set()
 
     async def start(self) -> None:
         if not self._started:
             self._started = True
             self._nursery.start_soon(self._run)
-        await self._ready.wait()
+        if not self._ready.is_set():
+            await self._ready.wait()
 
     def suspect(self, lost: int | None = None) -> None:
         """Something has changed: perhaps the interface with this index was lost."""
@@ -77,13 +79,23 @@ class HostMonitor:
         return self._offers[bound, narrow]
 
     async def loopback_offer(self) -> Offer:
-        if self._loopback_offer is None:
-            if self._rdma:
-                reason = loopback_reason(await self._platform.rdma_problems())
-            else:
-                reason = make_offer(Inventory(), (), rdma=False).reason  # type: ignore[assignment]
-            self._loopback_offer = Offer(reason=reason, name=self._name)
+        """Those who ask while it is made wait for that one, and then all go on together."""
+        while self._loopback_offer is None:
+            if self._making is not None:
+                await self._making.wait()
+                continue
+            self._making = making = trio.Event()
+            try:
+                self._loopback_offer = Offer(reason=await self._why_loopback(), name=self._name)
+            finally:
+                self._making = None
+                making.set()
         return self._loopback_offer
+
+    async def _why_loopback(self) -> Reason | None:
+        if self._rdma:
+            return loopback_reason(await self._platform.rdma_problems())
+        return make_offer(Inventory(), (), rdma=False).reason
 
     def warn(self, *warnings: Reason) -> None:
         for warning in warnings:
@@ -91,6 +103,7 @@ class HostMonitor:
                 self._warned.add(warning)
                 log.warning("%s: %s", self._name, warning)
 
+    @trio.lowlevel.enable_ki_protection
     async def _run(self) -> None:
         await self._nursery.start(self._platform.watch, self.suspect)
         while True:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from ..fabric import devices, scan
 from ..fabric.inventory import Inventory
@@ -35,6 +36,11 @@ class Platform(Protocol):
 
     def random(self, size: int) -> bytes: ...
 
+    def hostname(self) -> str: ...
+
+    def schedule(self, task: Awaitable[None]) -> Awaitable[None]:
+        """A background task as this machine runs it. A simulated one may run it late."""
+
     async def resolve(self, name: str) -> list[str]:
         """Its IP addresses, or none."""
 
@@ -54,7 +60,11 @@ class Linux:
 
     clock = staticmethod(time.perf_counter)
     random = staticmethod(os.urandom)
+    hostname = staticmethod(socket.gethostname)
     dialled = Tcp()
+
+    def schedule(self, task: Awaitable[None]) -> Awaitable[None]:
+        return task
 
     def negotiated(
         self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
@@ -75,6 +85,7 @@ class Linux:
         ports, problems = await trio.to_thread.run_sync(devices.read_ports, abandon_on_cancel=True)
         return [] if ports else problems
 
+    @enable_ki_protection
     async def watch(
         self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
     ) -> None:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Awaitable, Callable
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from .._config.settings import Settings
 from .._log import Repeats
-from ..protocols.handshake import FEATURES, Hello, key_of
+from ..protocols import features
+from ..protocols.handshake import Hello, key_of
 from .broadcast import Broadcast
 from .counters import ByteCounts
 from .monitor import HostMonitor
+from .pacer import Pacer
 from .platform import Platform
 from .scheduling import Deferred, Spinner, TimeSlice
 from .timer import Timer
@@ -28,11 +32,11 @@ class Runtime:
     def __init__(
         self, name: str, settings: Settings, platform: Platform, nursery: trio.Nursery
     ) -> None:
-        self.name, self.settings, self.platform, self.nursery = name, settings, platform, nursery
+        self.name, self.settings, self.platform, self._nursery = name, settings, platform, nursery
         self.hello = Hello(
             name=name,
             incarnation=int.from_bytes(platform.random(8)),
-            features=FEATURES,
+            features=features.ALL,
             encrypt=settings.encrypt and bool(settings.secret),
             require_rdma=settings.rdma == "require",
             rails_only=settings.fallback == "rails",
@@ -47,6 +51,7 @@ class Runtime:
         self.now = trio.lowlevel.current_clock().current_time
         self.timer = Timer()
         self.deferred = Deferred()
+        self.pacer = Pacer(self.timer)
         self.time_slice = TimeSlice(platform.clock)
         self.spinner = Spinner(platform.clock, settings.spin)
         self.scratch = memoryview(bytearray(256 << 10))
@@ -59,15 +64,27 @@ class Runtime:
         self.traits = {each.name: each for each in traits}
 
         self.rail_count = 0
-        self.lingering: list[trio.Event] = []
+        self.lingering: dict[trio.Event, None] = {}
         """One for each link of an ended connection that has its last record still to deliver."""
         self.retired = ByteCounts()
         """Of the rails that have gone."""
         self.drained: frozenset[str] = frozenset()
         self.events = Broadcast()
         self.repeats = Repeats()
-        nursery.start_soon(self.deferred.run)
-        nursery.start_soon(self.timer.run)
+        self.start_soon(self.deferred.run)
+        self.start_soon(self.timer.run)
+
+    def start_soon(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
+        """Run it until the messenger closes. An exception from it would end the messenger."""
+        self._nursery.start_soon(self._run, job, args, name=job)
+
+    @enable_ki_protection
+    async def _run(self, job: Callable[..., Awaitable[None]], args: tuple[object, ...]) -> None:
+        await self.platform.schedule(job(*args))
+
+    def chance(self) -> float:
+        """A random number from 0 up to 1."""
+        return int.from_bytes(self.platform.random(4)) / (1 << 32)
 
     @property
     def heartbeat(self) -> float:

@@ -7,11 +7,13 @@ polls for a moment, as long as that keeps paying.
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable
 
 import trio
 
 from .tasks import WaitQueue
+from .timer import Callback, Failed
 from .trio_internals import run_queue
 
 _SLICE = 500e-6
@@ -92,20 +94,29 @@ class Deferred:
     __slots__ = ("_calls", "_runner")
 
     def __init__(self) -> None:
-        self._calls: list[Callable[[], None]] = []
+        self._calls: deque[tuple[Callback, Failed]] = deque()
         self._runner = WaitQueue()
 
-    def call_soon(self, function: Callable[[], None]) -> None:
-        self._calls.append(function)
+    def call_soon(self, function: Callback, failed: Failed) -> None:
+        self._calls.append((function, failed))
         self._runner.wake()
 
     async def run(self) -> None:
         task = self._runner.join()
         while True:
-            if self._calls:
-                await trio.lowlevel.checkpoint()
-            else:
-                await self._runner.sleep(task)
-            calls, self._calls = self._calls, []
-            while calls:
-                calls.pop()()
+            try:
+                if self._calls:
+                    await trio.lowlevel.checkpoint()
+                else:
+                    await self._runner.sleep(task)
+                self._call_queued()
+            except MemoryError:
+                pass  # no call was lost
+
+    def _call_queued(self) -> None:
+        for _ in range(len(self._calls)):
+            function, failed = self._calls.popleft()
+            try:
+                function()
+            except Exception as error:
+                failed(error)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 
 import trio
-from trio.lowlevel import Abort, Task
+from trio.lowlevel import Abort, Task, enable_ki_protection
+
+from .interrupts import protected_context
 
 
-@asynccontextmanager
+@protected_context
 async def open_background() -> AsyncIterator[trio.Nursery]:
     """A nursery whose tasks serve the body, and are cancelled when it ends and no sooner.
 
     So cleanup under a shield still has them. The body's exception comes out as it is, in no group.
     """
 
+    @enable_ki_protection
     async def keep(task_status: trio.TaskStatus[trio.Nursery]) -> None:
         async with trio.open_nursery() as inner:
             inner.cancel_scope.shield = True
@@ -38,7 +40,7 @@ async def open_background() -> AsyncIterator[trio.Nursery]:
     except* trio.Cancelled:
         if failure is None:
             raise
-    except* KeyboardInterrupt:  # it happened to land in one of our tasks
+    except* KeyboardInterrupt:  # it came as we waited for the tasks to end
         failure = KeyboardInterrupt()
     if failure is not None:
         try:
@@ -50,38 +52,49 @@ async def open_background() -> AsyncIterator[trio.Nursery]:
 class WaitQueue:
     """Tasks that wait their turn. Only the first may act, and only it is woken."""
 
-    __slots__ = ("_asleep", "tasks")
+    __slots__ = ("first", "tasks")
 
     def __init__(self) -> None:
-        self.tasks: deque[Task] = deque()
-        self._asleep: set[Task] = set()
+        self.tasks: OrderedDict[Task, bool] = OrderedDict()
+        """Each with whether it is asleep."""
+        self.first: Task | None = None
 
     def join(self) -> Task:
         task = trio.lowlevel.current_task()
-        self.tasks.append(task)
+        self.tasks[task] = False
+        if self.first is None:
+            self.first = task
         return task
 
     def leave(self, task: Task) -> None:
-        self.tasks.remove(task)
-        self.wake()
+        """Safe twice."""
+        tasks = self.tasks
+        tasks.pop(task, None)
+        self.first = next(iter(tasks)) if tasks else None
+        if tasks:
+            self.wake()
 
     async def wait_turn(self, task: Task) -> bool:
         """Sleep until it is first, and say whether that meant sleeping."""
         slept = False
-        while self.tasks[0] is not task:
+        while self.first is not task:
             await self.sleep(task)
             slept = True
         return slept
 
     async def sleep(self, task: Task) -> None:
         def abort(_: object) -> Abort:
-            self._asleep.remove(task)
+            self.tasks[task] = False
             return Abort.SUCCEEDED
 
-        self._asleep.add(task)
-        await trio.lowlevel.wait_task_rescheduled(abort)
+        self.tasks[task] = True
+        try:
+            await trio.lowlevel.wait_task_rescheduled(abort)
+        except MemoryError:
+            self.tasks[task] = False
+            raise
 
     def wake(self) -> None:
-        if self._asleep and (first := self.tasks[0]) in self._asleep:
-            self._asleep.remove(first)
+        if (first := self.first) and self.tasks.get(first):
             trio.lowlevel.reschedule(first)
+            self.tasks[first] = False

@@ -10,6 +10,10 @@ from collections.abc import Callable
 import trio
 
 Callback = Callable[[], None]
+Failed = Callable[[Exception], None]
+"""Ends whatever a callback belongs to, and nothing else."""
+_CALLS_PER_TURN = 100
+_LATE = 0.05
 
 
 class Timer:
@@ -17,18 +21,18 @@ class Timer:
 
     def __init__(self) -> None:
         self._deadlines: dict[Callback, float] = {}
-        self._heap: list[tuple[float, int, Callback]] = []  # stale entries are skipped
+        self._heap: list[tuple[float, int, Callback, Failed]] = []  # stale entries are skipped
         self._order = itertools.count()
         self._scope = trio.CancelScope()
         self._wakes_at = -math.inf
 
-    def set(self, callback: Callback, deadline: float) -> None:
+    def set(self, callback: Callback, deadline: float, failed: Failed) -> None:
         """Call it once, at this deadline and no former one. Infinity is never."""
         if deadline == math.inf:
             self._deadlines.pop(callback, None)
         elif self._deadlines.get(callback) != deadline:
             self._deadlines[callback] = deadline
-            heapq.heappush(self._heap, (deadline, next(self._order), callback))
+            heapq.heappush(self._heap, (deadline, next(self._order), callback, failed))
             if deadline < self._wakes_at:
                 self._scope.deadline = self._wakes_at = deadline
         if len(self._heap) > 2 * len(self._deadlines) + 16:  # stale entries keep their owners alive
@@ -37,14 +41,24 @@ class Timer:
     async def run(self) -> None:
         heap = self._heap
         while True:
-            self._wakes_at = heap[0][0] if heap else math.inf
-            with trio.CancelScope(deadline=self._wakes_at) as self._scope:
-                await trio.sleep_forever()
-            self._wakes_at, now = -math.inf, trio.current_time()
-            for _ in range(100):  # then let other tasks run
-                if not heap or heap[0][0] > now:
-                    break
-                deadline, _, callback = heapq.heappop(heap)
+            try:
+                self._wakes_at = heap[0][0] if heap else math.inf
+                with trio.CancelScope(deadline=self._wakes_at) as self._scope:
+                    await trio.sleep_forever()
+                self._wakes_at = -math.inf
+                self._call_due(trio.current_time())
+            except MemoryError:
+                await trio.lowlevel.checkpoint()  # no callback was lost
+
+    def _call_due(self, now: float) -> None:
+        """Let other tasks run between batches, unless they have made us late already."""
+        heap, calls = self._heap, 0
+        while heap and heap[0][0] <= (now if calls < _CALLS_PER_TURN else now - _LATE):
+            calls += 1
+            deadline, _, callback, failed = heapq.heappop(heap)
+            try:
                 if self._deadlines.get(callback) == deadline:
                     del self._deadlines[callback]
                     callback()
+            except Exception as error:
+                failed(error)

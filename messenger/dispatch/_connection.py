@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from .._api.layer import FAILURES, abort, call_later, close_soon
+from .._api.layer import FAILURES, abort, call_later, close_soon, fail
 from .._errors import DecodeError, EncodeError
 from ..protocols.dispatch import TAKEN, parse_taken
 from ._channels import DispatchChannels
@@ -54,6 +54,8 @@ class SessionConnection:
                             outbox.on_taken(number)
                 except FAILURES as error:
                     failure = error
+                except Exception as error:
+                    failure = fail(self.channels.connection, error)
                 nursery.cancel_scope.cancel()
         return failure
 
@@ -84,8 +86,16 @@ class SessionConnection:
                 del parts
         except FAILURES:
             pass  # `run` meets it too
+        except Exception as error:
+            fail(self.channels.connection, error)
 
     async def _read(self, lane: int) -> None:
+        try:
+            await self._keep_reading(lane)
+        except Exception as error:
+            fail(self.channels.connection, error)
+
+    async def _keep_reading(self, lane: int) -> None:
         channel, peer, taken, number = self.channels.lanes[lane], self.channels.peer, self._taken, 0
         while True:
             try:

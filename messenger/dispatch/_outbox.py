@@ -43,7 +43,7 @@ class Outbox:
         return not self.backlog.cost or self.backlog.cost + cost_of(parts) <= self._limit
 
     def put_nowait(self, parts: list[memoryview]) -> bool:
-        if self._senders.tasks or not self._has_room(parts):
+        if self._senders.first or not self._has_room(parts):
             return False
         self._append(parts)
         return True
@@ -51,9 +51,7 @@ class Outbox:
     async def put(self, parts: list[memoryview]) -> None:
         task = self._senders.join()
         try:
-            while not self.closed and not (
-                self._senders.tasks[0] is task and self._has_room(parts)
-            ):
+            while not self.closed and not (self._senders.first is task and self._has_room(parts)):
                 await self._senders.sleep(task)
         finally:
             self._senders.leave(task)

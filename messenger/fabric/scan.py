@@ -212,6 +212,7 @@ _HEADER = struct.Struct("=IH10x")  # struct nlmsghdr: length, type
 _LINK = struct.Struct("=B3xiI4x")  # struct ifinfomsg: family, index, flags
 
 
+@trio.lowlevel.enable_ki_protection
 async def watch(
     changed: Callable[[int | None], None],
     *,
@@ -235,6 +236,7 @@ async def watch(
             await trio.sleep_forever()
 
 
+@trio.lowlevel.enable_ki_protection
 async def _listen(sock: socket.socket, changed: Callable[[int | None], None]) -> None:
     while True:
         await trio.lowlevel.wait_readable(sock)

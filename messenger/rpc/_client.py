@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import Any, final
 
 import trio
@@ -21,7 +21,18 @@ from trio.lowlevel import (
     wait_task_rescheduled,
 )
 
-from .._api.layer import FAILURES, Connection, Encoded, LayerChannel, WaitQueue, open_background
+from .._api.layer import (
+    FAILURES,
+    Connection,
+    Encoded,
+    LayerChannel,
+    WaitQueue,
+    fail,
+    open_background,
+    protected,
+    protected_context,
+    release,
+)
 from .._errors import ChannelBroken, ClosedError, ConfigError, EncodeError
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError
@@ -34,7 +45,7 @@ _MAX_LARGE_CALLS = 1024  # each takes a channel
 _NEVER_SENT, _IN_DOUBT = -1, -2
 
 
-@asynccontextmanager
+@protected_context
 async def open_client(connection: Connection) -> AsyncIterator[Client]:
     """Call the service at the other end of a connection, which stays open afterwards.
 
@@ -66,6 +77,7 @@ _NOBODY = _Waiter(None)
 
 
 @final
+@protected
 class Client:
     """Makes calls on one connection, for any number of tasks. See `open_client`."""
 
@@ -104,9 +116,8 @@ class Client:
             await checkpoint_if_cancelled()
         body = self._encode(method, args, kwargs)
         if not isinstance(body, bytes):
-            async with self._large_calls:
-                return await exchange(self._connection, CALL, body)
-        if not self._places or self._queued.tasks:
+            return await self._exchange(CALL, body)
+        if not self._places or self._queued.first:
             await self._wait_for_place()
         seconds = deadline if deadline == math.inf else deadline - self._now()
         self._numbered = number = self._numbered + 1
@@ -134,10 +145,9 @@ class Client:
         await checkpoint_if_cancelled()
         body = self._encode(method, args, kwargs)
         if not isinstance(body, bytes):
-            async with self._large_calls:
-                await exchange(self._connection, NOTIFY, body)
+            await self._exchange(NOTIFY, body)
             return
-        if not self._places or self._queued.tasks:
+        if not self._places or self._queued.first:
             await self._wait_for_place()
         self._numbered = number = self._numbered + 1
         self._expect(number, _NOBODY)
@@ -156,6 +166,13 @@ class Client:
         """Start a method, to receive what it yields and to send it more. Leaving cancels it."""
         return open_stream(self._connection, rpc.STREAM, self._encode(method, args, kwargs))
 
+    async def _exchange(self, kind: int, body: Encoded) -> Any:
+        try:
+            async with self._large_calls:
+                return await exchange(self._connection, kind, body)
+        finally:
+            release(body)
+
     def _encode(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Encoded:
         if self._failure:
             self._refuse(self._failure)
@@ -171,7 +188,7 @@ class Client:
     async def _wait_for_place(self) -> None:
         task = self._queued.join()
         try:
-            while not self._failure and not (self._places and self._queued.tasks[0] is task):
+            while not self._failure and not (self._places and self._queued.first is task):
                 await self._queued.sleep(task)
         finally:
             self._queued.leave(task)
@@ -230,6 +247,8 @@ class Client:
         except FAILURES as error:
             self._fail(error)
             self._channel.close(reason_of(error))
+        except Exception as error:
+            self._fail(fail(self._connection, error))
 
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error

@@ -6,7 +6,7 @@ from collections import deque
 
 import trio
 
-from .._api.layer import LayerChannel
+from .._api.layer import LayerChannel, protected
 from ..protocols.errors import MessengerError
 from ..protocols.frames import BLOCK
 from ..protocols.rpc import REQUEST
@@ -24,6 +24,7 @@ def detach(parts: list[memoryview]) -> list[memoryview]:
     return [part if type(part.obj) is bytes else memoryview(part.tobytes()) for part in parts]
 
 
+@protected
 class EnvelopeQueue:
     """Sends envelopes in order without ever waiting. Its users bound how many there can be."""
 

@@ -12,7 +12,7 @@ import math
 
 import trio
 
-from .._api.layer import FAILURES, Connection, Encoded, LayerChannel, Messenger, close_soon
+from .._api.layer import FAILURES, Connection, Encoded, LayerChannel, Messenger, close_soon, fail
 from .._errors import ConfigError, DecodeError
 from .._log import log
 from ..protocols import rpc
@@ -58,6 +58,8 @@ async def serve(
         try:
             async with trio.open_nursery() as nursery:
                 await _Server(connection, service, nursery, max_concurrency).run()
+        except Exception as error:
+            fail(connection, error)
         finally:
             if connection is not source:
                 close_soon(connection)

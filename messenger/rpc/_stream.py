@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any, Self, final
 
 import trio
 
-from .._api.layer import ABANDONED, Connection, Encoded, LayerChannel
+from .._api.layer import (
+    ABANDONED,
+    Connection,
+    Encoded,
+    LayerChannel,
+    protected,
+    protected_context,
+    release,
+)
 from .._errors import ChannelBroken, ClosedError, ConnectionLost
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError, Reason
@@ -21,6 +28,7 @@ _HANDLER_ENDED = Reason(
 
 
 @final
+@protected
 class Stream:
     """A call in progress. See `Client.stream`."""
 
@@ -72,16 +80,16 @@ class Stream:
         await self._channel.send_eof()
 
 
-@asynccontextmanager
+@protected_context
 async def open_stream(
     connection: Connection, kind: int, body: Encoded | None, result_id: int = 0
 ) -> AsyncIterator[Stream]:
     """Make one request on a channel of its own. Leaving cancels it."""
-    await trio.lowlevel.checkpoint_if_cancelled()
     deadline = math.inf if kind == rpc.NOTIFY else trio.current_effective_deadline()
     channel = None
     try:
         try:
+            await trio.lowlevel.checkpoint_if_cancelled()
             channel = LayerChannel.open(connection, rpc.SINGLE)
             await channel.public.send(
                 rpc.REQUEST.pack(kind, result_id, deadline - trio.current_time())
@@ -90,6 +98,8 @@ async def open_stream(
                 await channel.send_encoded(body)
         except ChannelBroken as error:
             raise lost(error, may_have_run=kind == rpc.FETCH) from None
+        finally:
+            release(body or b"")
         del body
         yield Stream(channel, deadline)
     finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -58,13 +59,16 @@ class Fabric:
         networks: Sequence[Literal["tcp", "rdma"]] = ("tcp", "rdma", "rdma"),
         latency: float = 50e-6,
         bandwidth: float = 1.25e9,
+        jitter: float = 0.0,
     ) -> None:
         if not 0 < len(networks) < 256 or not set(networks) <= {"tcp", "rdma"}:
             raise ConfigError(f"networks is a list of 'tcp' and 'rdma', not {networks!r}")
         if not (latency > 0 and bandwidth > 0):
             raise ConfigError("latency (seconds) and bandwidth (bytes a second) are above 0")
+        if not 0 <= jitter < math.inf:
+            raise ConfigError(f"jitter is a number of seconds, from 0, not {jitter!r}")
         self._seed, self._networks, self._bandwidth = seed, tuple(networks), bandwidth
-        self._network = Network(Random(seed), latency)
+        self._network = Network(Random(seed), latency, jitter)
         self._hosts: dict[str, Host] = {}
 
     def host(self, name: str, *, rdma: bool = True) -> Host:

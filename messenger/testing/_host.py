@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import Any, final
 
@@ -11,6 +11,8 @@ import trio
 
 from .._api.messenger import Messenger, open_on
 from .._config.settings import resolve
+from .._errors import ConfigError
+from .._runtime.interrupts import protected_context
 from ._card import Card
 from ._platform import SimulatedPlatform
 
@@ -33,7 +35,7 @@ class Host:
     def __repr__(self) -> str:
         return f"<Host {self.name} {self.address}>"
 
-    @asynccontextmanager
+    @protected_context
     async def open_messenger(self, name: str, **options: Any) -> AsyncIterator[Messenger]:
         """As `messenger.open_messenger`, but it needs no secret and reads no environment.
 
@@ -49,6 +51,12 @@ class Host:
                     yield messenger
                 finally:
                     self._programs.remove(program)
+
+    def slow(self, seconds: float) -> None:
+        """Make each pass of its event loop take that long, as other work would. 0 undoes it."""
+        if not 0 <= seconds < math.inf:
+            raise ConfigError(f"a pass takes a number of seconds, from 0, not {seconds!r}")
+        self._platform.loop.pass_time = seconds
 
     def restart(self) -> None:
         """Lose power and come straight back. Its messengers vanish without a word."""

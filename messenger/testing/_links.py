@@ -24,6 +24,9 @@ _RESET = Reason("link_reset", "the link was reset")
 _RETRY_EXCEEDED = Reason("retry_exceeded", "the peer's card did not acknowledge")
 _BAD_KEY = Reason("rdma_error", "a write used memory that is not registered")
 
+Latency = Callable[[], float]
+"""Draws that of the next packet."""
+
 
 class Nic:
     """The state of one card, which its `Card` sets and its links obey."""
@@ -90,11 +93,12 @@ class SimulatedLink(Link):
     mtu = 0
     """Only a queue pair has one."""
 
-    def __init__(self, nic: Nic, latency: float, random: Random) -> None:
+    def __init__(self, nic: Nic, latency: Latency, random: Random) -> None:
         self.nic, self._latency, self._random = nic, latency, random
         self._transit: deque[_Packet] = deque()  # towards this end
         self._arrived = bytearray()
         self._held = 0
+        self._busy_until = 0.0
         self._ended = False
         self._failure: Reason | None = None
         self._waiters: list[trio.CancelScope] = []
@@ -184,12 +188,13 @@ class SimulatedLink(Link):
     ) -> None:
         now, nic, peer = trio.current_time(), self.nic, self.peer
         if peer._failure and not self.mtu:  # the other kernel answers with a reset
-            self._transit.append(_Packet(now, now + 2 * self._latency, 0, None))
+            self._transit.append(_Packet(now, now + 2 * self._latency(), 0, None))
         else:
             nic.busy_until = max(now, nic.busy_until) + size / nic.full_rate
-            start = max(now, peer._transit[-1].due - self._latency if peer._transit else now)
-            done = max(nic.busy_until, start + size / min(nic.rate, peer.nic.rate))
-            peer._transit.append(_Packet(now, done + self._latency, size, content))
+            start = max(now, self._busy_until if peer._transit else now)
+            self._busy_until = max(nic.busy_until, start + size / min(nic.rate, peer.nic.rate))
+            # One that is due before the one ahead of it waits, as in any stream.
+            peer._transit.append(_Packet(now, self._busy_until + self._latency(), size, content))
             peer._held += size
         self.wake()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
@@ -10,6 +10,7 @@ from ..fabric.inventory import GidRow, Interface, Inventory, Port
 from ..protocols.errors import Reason
 from ..transports.link import NegotiatedTransport
 from ._links import Nic
+from ._loop import Loop
 from ._transports import Network, SimulatedRdma, SimulatedTcp
 
 _NO_DEVICE = Reason("no_device", "this simulated host has no RDMA device")
@@ -31,6 +32,7 @@ class SimulatedPlatform:
         self.dialled = SimulatedTcp(network, name, self.nics)
         self._watchers: list[Callable[[int | None], None]] = []
         self._work = 0.0
+        self.loop = Loop()
 
     def negotiated(
         self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
@@ -43,6 +45,12 @@ class SimulatedPlatform:
 
     def random(self, size: int) -> bytes:
         return self._network.random.randbytes(size)
+
+    def hostname(self) -> str:
+        return self.name
+
+    def schedule(self, task: Awaitable[None]) -> Awaitable[None]:
+        return self.loop.run(task)
 
     async def resolve(self, name: str) -> list[str]:
         return [self._network.resolve(name)]
@@ -67,6 +75,7 @@ class SimulatedPlatform:
     async def rdma_problems(self) -> list[Reason]:
         return list((await self.scan(rdma=True)).problems)
 
+    @trio.lowlevel.enable_ki_protection
     async def watch(
         self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
     ) -> None:

@@ -14,7 +14,7 @@ from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, LinkListener, PendingLink, StreamLink
 from ..transports.traits import RDMA, TCP
-from ._links import Nic, QueuePair, Socket, is_lossy
+from ._links import Latency, Nic, QueuePair, Socket, is_lossy
 
 _Listeners = dict[tuple[str, int], "SimulatedListener"]
 
@@ -25,6 +25,7 @@ class Network:
 
     random: Random
     latency: float
+    jitter: float
     addresses: dict[str, str] = field(default_factory=dict)
     """Of each host's first card, by the host's name."""
     nics: dict[str, Nic] = field(default_factory=dict)
@@ -36,6 +37,14 @@ class Network:
     def resolve(self, name: str) -> str:
         return self.addresses.get(name, name)
 
+    def draw_latency(self) -> Latency:
+        """For one way of one link. Half the jitter is the link's, and half each packet's."""
+        half, random = self.jitter / 2, self.random
+        if not half:  # and draw nothing, which would change what a seed gives
+            return lambda: self.latency
+        least = self.latency + random.uniform(0, half)
+        return lambda: least + random.uniform(0, half)
+
 
 class SimulatedListener(LinkListener):
     def __init__(self, table: _Listeners, address: tuple[str, int]) -> None:
@@ -44,7 +53,10 @@ class SimulatedListener(LinkListener):
         table[address] = self
 
     async def accept(self) -> StreamLink:
-        return await self._waiting.receive()
+        try:
+            return self._waiting.receive_nowait()
+        except trio.WouldBlock:
+            return await self._waiting.receive()
 
     def close(self) -> None:
         if self._table.get(self.address) is self:
@@ -84,7 +96,8 @@ class SimulatedTcp:
             raise LinkError(Reason("unknown_host", f"no simulated host has the address {host}"))
         target, listeners = network.nics[host], network.listeners[host]
         source = self._nics[target.network]
-        await trio.sleep(2 * network.latency)
+        there, back = network.draw_latency(), network.draw_latency()
+        await trio.sleep(there() + back())
         if not source.up:
             raise LinkError(Reason("no_route", f"{source.name} is down"))
         while is_lossy(source, target) or is_lossy(target, source):  # noqa: ASYNC110
@@ -92,7 +105,7 @@ class SimulatedTcp:
         listener = listeners.get((host, port)) or listeners.get(("0.0.0.0", port))
         if listener is None:
             raise LinkError(Reason("refused", f"nothing listens on {host} port {port}"))
-        ours, theirs = (Socket(nic, network.latency, network.random) for nic in (source, target))
+        ours, theirs = Socket(source, there, network.random), Socket(target, back, network.random)
         ours.peer, theirs.peer = theirs, ours
         ours.local = theirs.remote = source.address, 0
         ours.remote = theirs.local = host, port
@@ -121,7 +134,7 @@ class SimulatedRdma:
 class _PendingQueuePair:
     def __init__(self, network: Network, address: str, mtu: int) -> None:
         self._unmet = network.queue_pairs
-        self._end = end = QueuePair(network.nics[address], network.latency, network.random)
+        self._end = end = QueuePair(network.nics[address], network.draw_latency(), network.random)
         end.peer, end.mtu = end, mtu
         self.token: dict[str, Any] = {"number": network.random.getrandbits(63)}
         self._owned = True

@@ -43,7 +43,9 @@ def frames() -> st.SearchStrategy[bytes]:
         wire.RAW + wire.BATCH: batch,
         wire.PACKED + wire.BATCH: batch,
         wire.OPEN: st.tuples(st.text(max_size=8), number),
-        wire.ANNOUNCE: st.tuples(number, st.integers(0, 1), st.lists(number, max_size=3)),
+        wire.ANNOUNCE: st.tuples(
+            number, st.integers(0, 1), st.lists(number, max_size=3), st.booleans()
+        ),
         wire.GRANT: st.tuples(number, number, loans),
         wire.DONE: st.tuples(number),
         wire.CREDIT: st.tuples(number),
@@ -51,9 +53,12 @@ def frames() -> st.SearchStrategy[bytes]:
         wire.EOF: st.tuples(),
         wire.RESET: st.tuples(reason),
         wire.STOP: st.tuples(reason),
+        wire.SIZES: number.map(lambda size: [size] * wire.MAX_PARTS),
     }
     payloads = [st.tuples(st.just(kind), each.map(wire.pack)) for kind, each in fields.items()]
-    single = st.tuples(st.sampled_from([wire.RAW, wire.PACKED]), st.binary(max_size=64))
+    single = st.tuples(
+        st.sampled_from([wire.RAW, wire.PACKED, wire.FRAGMENT]), st.binary(max_size=64)
+    )
     return st.builds(
         lambda body, channel: wire.FRAME.pack(body[0], channel, len(body[1])) + body[1],
         st.one_of(single, *payloads),

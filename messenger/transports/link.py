@@ -6,7 +6,6 @@ delivered is sent again by the connection.
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from typing import Any, Protocol
 
@@ -64,10 +63,6 @@ class Link(ABC):
         """Whether the peer's kernel or card is silent too, which a merely busy peer's is not."""
         return False
 
-    def wire_rtt(self) -> float:
-        """The shortest round trip beneath the link, which no busy process has lengthened."""
-        return math.inf
-
     def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
         """Make `buffer` a source for `write`, or with `lend` a target for this peer's alone.
 
@@ -105,7 +100,10 @@ class LinkListener(ABC):
 
     @abstractmethod
     async def accept(self) -> StreamLink:
-        """A LinkError means that the process is short of descriptors for now."""
+        """Return one that is waiting without yielding, so that a busy loop accepts them all.
+
+        A LinkError means that the process is short of descriptors for now.
+        """
 
     @abstractmethod
     def close(self) -> None: ...

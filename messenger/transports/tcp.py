@@ -6,8 +6,10 @@ import errno
 import os
 import socket
 import struct
+from typing import Any
 
 import trio
+from trio.lowlevel import enable_ki_protection
 
 from .._bytes import socket_receive, socket_send
 from ..protocols.endpoint import Endpoint
@@ -15,7 +17,7 @@ from ..protocols.errors import Reason
 from .link import LinkError, LinkListener, StreamLink
 from .traits import TCP
 
-_TCP_INFO = struct.Struct("=2x BB 144x I")  # tcpi_retransmits, tcpi_probes, tcpi_min_rtt
+_TCP_INFO = struct.Struct("=2x BB")  # tcpi_retransmits, tcpi_probes
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
 _CLOSED = Reason("link_closed", "this end closed the link")
 
@@ -111,15 +113,8 @@ class TcpLink(StreamLink):
     def is_unreachable(self) -> bool:
         if self._fd < 0:
             return True
-        retransmits, unanswered_probes, _ = self._info()
-        return retransmits > 1 or unanswered_probes > 1
-
-    def wire_rtt(self) -> float:
-        return self._info()[2] / 1e6
-
-    def _info(self) -> tuple[int, ...]:
         info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-        return _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
+        return any(count > 1 for count in _TCP_INFO.unpack(info))
 
     def tie(self, endpoint: Endpoint) -> None:
         try:
@@ -144,38 +139,53 @@ async def _dial(host: str, port: int, via: Endpoint | None = None) -> StreamLink
     except (OSError, UnicodeError) as error:
         reason = Reason("unknown_host", f"cannot resolve {host}: {error}", "Check the name.")
         raise LinkError(reason) from error
+    targets: list[tuple[int, Any]] = [(entry[0], entry[4]) for entry in found]
+    if len(targets) == 1:  # on a busy loop, each further task costs a whole pass
+        return await _connect(*targets[0], via)
     links: list[TcpLink] = []
     failures: list[LinkError] = []
 
+    @enable_ki_protection
     async def attempt(family: int, address: tuple[str, int], failed: trio.Event) -> None:
         try:
             links.append(await _connect(family, address, via))
             nursery.cancel_scope.cancel()
-        except OSError as error:
-            failures.append(_failure(error.errno, f"connect to {address[0]} port {port}"))
+        except LinkError as error:
+            failures.append(error)
             failed.set()
 
     try:
         async with trio.open_nursery() as nursery:
-            for family, _, _, _, address in found:
-                nursery.start_soon(attempt, family, address, failed := trio.Event())  # type: ignore[arg-type]
+            for family, address in targets:
+                nursery.start_soon(attempt, family, address, failed := trio.Event())
                 with trio.move_on_after(0.25):  # RFC 8305
                     await failed.wait()
         if not links:
             raise failures[0]
         return links.pop()
+    except BaseExceptionGroup as group:  # such as a Ctrl-C, which the caller expects bare
+        raise group.exceptions[0] from None
     finally:
         for link in links:
             link.close()
 
 
 async def _connect(family: int, address: tuple[str, int], via: Endpoint | None) -> TcpLink:
+    try:
+        return await _open_socket(family, address, via)
+    except OSError as error:
+        raise _failure(error.errno, f"connect to {address[0]} port {address[1]}") from None
+
+
+async def _open_socket(family: int, address: tuple[str, int], via: Endpoint | None) -> TcpLink:
     sock = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     try:
         if via:
             _tie(sock, via)
             sock.bind((via.address, 0))
         if (error := sock.connect_ex(address)) == errno.EINPROGRESS:
+            error = sock.connect_ex(address)  # within one host it is done by now
+        if error == errno.EALREADY:
             await trio.lowlevel.wait_writable(sock)
             error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if not error and sock.getsockname() == sock.getpeername():
@@ -199,13 +209,14 @@ class TcpListener(LinkListener):
 
     async def accept(self) -> StreamLink:
         while True:
-            await trio.lowlevel.wait_readable(self._socket)
             try:
                 sock, _ = self._socket.accept()
             except OSError as error:
                 if error.errno in _EXHAUSTED:
                     raise _failure(error.errno, "accept") from error
-                continue  # accept(2): the rest belong to one would-be connection
+                # accept(2): the rest mean that none waits, or belong to one would-be connection
+                await trio.lowlevel.wait_readable(self._socket)
+                continue
             try:
                 return TcpLink(sock)
             except OSError:

@@ -34,6 +34,7 @@ class Limits:
     max_message_size: int
     max_channels: int
     channel_backlog: int
+    features: int = 0
 
 
 class ChannelCore:
@@ -192,6 +193,9 @@ class ChannelTable:
                 if channel.awaited:
                     channel.awaited = False
                     self._events.append(channel.ready)
+            elif kind == frames.FRAGMENT:
+                if channel.inbound.on_fragment(segment[start:end]):
+                    self.on_change(channel)
             else:
                 self._on_frame(channel, kind, frames.unpack(segment[start:end]))
                 self.on_change(channel)
@@ -203,11 +207,20 @@ class ChannelTable:
         match kind, fields:
             case 2 | 3, _:
                 inbound.on_batch(fields, kind - BATCH)
-            case frames.ANNOUNCE, [int(number), frames.RAW | frames.PACKED as how, list(sizes), *_]:
-                self._check_sizes(sizes, frames.MAX_PARTS if how else 1)
-                inbound.on_announce(number, how, sizes)
+            case frames.ANNOUNCE, [
+                int(number),
+                frames.RAW | frames.PACKED as how,
+                list(last),
+                *rest,
+            ]:
+                sizes, inbound.sizes = inbound.sizes + last, []
+                self._check_sizes(sizes, len(last) <= frames.MAX_PARTS if how else len(sizes) == 1)
+                inbound.on_announce(number, how, sizes, fragmented=rest[:1] == [True])
                 if inbound.linger_until:
                     self.lingering[inbound] = None
+            case frames.SIZES, list(sizes):
+                inbound.sizes += sizes
+                self._check_sizes(inbound.sizes, len(sizes) == frames.MAX_PARTS)
             case frames.GRANT, [int(number), int(message), list(loans), *_] if number > 0:
                 outbound.on_grant(number, message, dict(map(_parse_loan, loans)))
                 if len(outbound.uncut) == 1:
@@ -227,8 +240,8 @@ class ChannelTable:
             case _:
                 raise ProtocolError(f"the peer sent a malformed frame of kind {kind}")
 
-    def _check_sizes(self, sizes: list[Any], most: int) -> None:
-        if not 0 < len(sizes) <= most or any(type(size) is not int or size < 1 for size in sizes):
+    def _check_sizes(self, sizes: list[Any], well_formed: bool) -> None:
+        if not (sizes and well_formed) or any(type(size) is not int or size < 1 for size in sizes):
             raise ProtocolError("the peer announced a malformed message")
         if (total := sum(sizes)) > self.sizes.max_message:
             raise ProtocolError(f"the peer announced {total} bytes, over max_message_size")

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Container
 from functools import partial
 
-from .. import control, frames
+from .. import control, features, frames
 from ..errors import ProtocolError, Reason
 from ..frames import OVERHEAD, UNIT
 from ..records import (
@@ -53,6 +53,7 @@ _TICK = 0.02
 _SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of chunks
 _MAX_HEARTBEAT = 60.0
 _SUSPENDED = 5.0
+_LONG_PATH = 0.005  # a round trip that costs a large message more than two copies do
 
 
 class _Control(Retransmittable):
@@ -73,16 +74,18 @@ class ConnectionCore:
     `open_channel` and `close_channel` it may put that off, so that more can join the record. After
     `receive_data` it may not: memory that was lent must be taken back before it is received.
 
+    If any call raises, but for `OutOfMemory`, the state may be broken: call `fail`.
+
     Attributes are for reading only.
     """
 
     __slots__ = (
         "_ahead", "_busy", "_carriers", "_channels", "_controls", "_controls_in",
-        "_controls_numbered", "_dialler", "_events", "_heartbeat", "_held", "_last_loss",
-        "_numbered", "_peer_heartbeat", "_peer_is_known", "_rails", "_reassembly", "_resend",
-        "_scheduler", "_scratch", "_segments_in", "_signals", "_sources", "_timeouts",
-        "_unacknowledged", "_unserved_since", "_urgent", "deadline", "has_urgent", "max_inline",
-        "reason", "state", "was_usable",
+        "_controls_numbered", "_dialler", "_eager", "_events", "_features", "_heartbeat", "_held",
+        "_last_loss", "_last_records", "_numbered", "_peer_heartbeat", "_peer_is_known", "_rails",
+        "_reassembly", "_resend", "_scheduler", "_scratch", "_segments_in", "_signals", "_sources",
+        "_timeouts", "_unacknowledged", "_unserved_since", "_urgent", "deadline", "has_urgent",
+        "max_inline", "reason", "state", "was_usable",
     )  # fmt: skip
 
     def __init__(
@@ -122,14 +125,17 @@ class ConnectionCore:
         self._segments_in = Sequencer()
         self._resend: deque[Segment | Chunk] = deque()
         self._sources = 0
+        self._features = limits.features
+        self._eager = False  # whether large messages go without waiting for a grant
         self._controls_numbered = 0
         self._controls: deque[_Control] = deque()
         self._controls_in = Sequencer()
 
         self._busy = False
-        self._heartbeat = self._peer_heartbeat = timeouts.heartbeat  # the longer is used
+        self._heartbeat = self._peer_heartbeat = timeouts.heartbeat
         self._unserved_since: float | None = None  # while no rail may carry payload
         self._last_loss: Reason | None = None
+        self._last_records: list[LastRecord] = []
 
     # Messages
 
@@ -148,7 +154,7 @@ class ConnectionCore:
             outbound.room -= cost
             outbound.batch.append(message)
             return True
-        if not outbound.push(message, kind, tag):
+        if not outbound.push(message, kind, tag, self._eager):
             return False
         if not outbound.scheduled:
             self._scheduler.add_frames(outbound)
@@ -180,6 +186,10 @@ class ConnectionCore:
         if self._urgent:
             self.has_urgent = True
         return message
+
+    def put_back(self, channel: int, message: tuple[bytes, ...]) -> None:
+        """Undo the last `try_receive`, which gave this packed message."""
+        self._held[channel].inbound.put_back(message)
 
     def peek(self, channel: int) -> Head | None:
         """Describe the next message, whole or not."""
@@ -258,21 +268,39 @@ class ConnectionCore:
     def end(self, reason: Reason, now: float, *, abort: bool = False) -> None:
         """End the connection now. With `abort`, also close it and its channels to the user."""
         self.state = advance(CONNECTION, self.state, Trigger.ABORT if abort else Trigger.STOP)
-        if self.reason:
-            return
-        self.reason, self.deadline, self._unserved_since = reason, math.inf, None
-        body, last = frames.pack(reason.to_wire()), []
+        if not self.reason:
+            self.reason = reason
+            self._let_go(reason, now, discard=abort)
+
+    def fail(self, reason: Reason, now: float) -> None:
+        """End it after an exception, even one that came while it ended. `Ended` is given anew."""
+        self.state = advance(CONNECTION, self.state, Trigger.STOP)
+        if not self.reason or self.reason.code == CLOSED.code:  # a clean end may have lost events
+            self.reason = reason
+        self._let_go(self.reason, now, discard=False)
+
+    def fail_input(self, channel: int) -> None:
+        """After `fail`: a message of this channel may be lost, so drop those behind it."""
+        assert self.reason
+        self._held[channel].inbound.fail(self.reason)
+
+    def _let_go(self, reason: Reason, now: float, *, discard: bool) -> None:
+        """Each step may be repeated, and trusts nothing that a failed call may have left."""
+        self.deadline, self._unserved_since = math.inf, None
+        self._channels.abandon(reason, clean=reason.code == CLOSED.code, discard=discard)
+        body = frames.pack(reason.to_wire())
         for rail in self._rails.values():
-            data = b"".join(self._record(rail, END, 0, body, None, now)[1:3])
-            last.append(LastRecord(self._status(rail), data, rail.in_flight > ACK_EVERY))
+            if not rail.dropped:
+                data = b"".join(self._record(rail, END, 0, body, None, now)[1:3])
+                last = LastRecord(self._status(rail), data, rail.in_flight > ACK_EVERY)
+                self._last_records.append(last)
+                rail.dropped = True
             rail.flight.clear()
-            rail.dropped = True
-        self._channels.abandon(reason, clean=reason.code == CLOSED.code, discard=abort)
         for queue in self._unacknowledged, self._resend, self._controls, self._signals:
             queue.clear()
         self._segments_in, self._controls_in = Sequencer(), Sequencer()
         self._rails, self._carriers = {}, []
-        self._events.append(Ended(reason, tuple(last)))
+        self._events.append(Ended(reason, tuple(self._last_records)))
 
     def peer_hung_up(self) -> bool:
         """Whether there is no rail because the peer's host closed the last: it has likely died."""
@@ -289,7 +317,6 @@ class ConnectionCore:
         *,
         ciphers: tuple[Cipher, Cipher] | None = None,
         rtt: float,
-        wire_rtt: float = math.inf,
     ) -> None:
         """Add a rail to a connection that has not ended. With no rank it never carries payload."""
         assert not self.reason and number not in self._rails
@@ -299,7 +326,7 @@ class ConnectionCore:
         elif traits.needs_checksum:
             seal = ChecksumSeal()
         reader = RecordReader(seal, self._scratch, self._reassembly.place)
-        rail = Rail(number, traits, rank, seal, reader, rtt=rtt, wire_rtt=wire_rtt)
+        rail = Rail(number, traits, rank, seal, reader, rtt)
         self._rails[number], self._signals[rail] = rail, PING
         self._reroute(now)
 
@@ -369,6 +396,7 @@ class ConnectionCore:
         best = min(((rail.drained, rail.rank) for rail in healthy), default=None)
         self._carriers = [rail for rail in healthy if (rail.drained, rail.rank) == best]
         self._reassembly.writable = tuple(rail.number for rail in self._carriers if rail.writable)
+        self._choose_eager()
         self.was_usable |= self._peer_is_known and bool(self._carriers)
         self._events.append(RailsChanged())
         self._tick_soon(now)
@@ -378,6 +406,11 @@ class ConnectionCore:
             self._unserved_since = now
             if not self._timeouts.reconnect:
                 self._give_up(now)
+
+    def _choose_eager(self) -> None:
+        self._eager = bool(self._features & features.FRAGMENTS and self._carriers) and all(
+            rail.path_rtt >= _LONG_PATH and not rail.traits.remote_write for rail in self._carriers
+        )
 
     # Output
 
@@ -461,10 +494,16 @@ class ConnectionCore:
                 self._resend.popleft()
                 continue
             # Extra slack, or new segments would take each opening while all wait for this one.
-            if not (rail := quickest(self._carriers, item.size, 2 * _SEGMENT_SLACK)):
+            recut = isinstance(item, Chunk) and self._features & features.RECUT
+            if not (
+                rail := quickest(self._carriers, 0 if recut else item.size, 2 * _SEGMENT_SLACK)
+            ):
                 break
             self._resend.popleft()
             if isinstance(item, Chunk):
+                if recut and item.size > rail.chunk_size:  # it was cut for a faster rail
+                    item, rest = item.split(rail.chunk_size)
+                    self._resend.appendleft(rest)
                 # Never by remote write: the first copy may have arrived and ended the loan, and a
                 # write to that would break this rail too.
                 return self._chunk_record(rail, item, now)
@@ -526,14 +565,17 @@ class ConnectionCore:
         return rail.reader.room if rail else None
 
     def receive_data(self, number: int, count: int, now: float) -> None:
-        """`count` bytes were read into `receive_buffer`. After a ProtocolError, call `end`."""
+        """`count` bytes were read into `receive_buffer`. Raises ProtocolError."""
         rail = self._rails[number]
+        rail.heard = now
         try:
             records = rail.reader.advance(count)
         except Damaged as error:
             remedy = "If it recurs, suspect a card, a cable or a middlebox on this path."
             self.drop_rail(number, Reason("damaged", str(error), remedy), now)
             return
+        if not records:
+            rail.owed += 1  # an ACK shows the peer that a slow record is crossing
         for (kind, unit, size, number, confirmed, acknowledged), body in records:
             if rail.dropped:  # by one of these very records
                 return
@@ -632,6 +674,7 @@ class ConnectionCore:
             if self._unserved_since is not None:
                 self._unserved_since = min(self._unserved_since + late, now)
         self._heartbeat = heartbeat
+        self._choose_eager()
         self._channels.expire_lingering(now)
         for rail in list(self._rails.values()):
             if not rail.dropped:
@@ -656,7 +699,8 @@ class ConnectionCore:
             self._signals.setdefault(rail, ACK)
         if not rail.flight:
             if now >= rail.next_ping:
-                pause = max(self._heartbeat, self._peer_heartbeat)
+                # A crowded peer asks for fewer pings, but must not undo our own timeout.
+                pause = max(self._heartbeat, min(self._peer_heartbeat, self._timeouts.peer / 4))
                 # Many rails' pings go in bunches, since waking costs far more than a ping.
                 rail.next_ping = now + pause if pause < 4 else (now + pause) // 2 * 2
                 self._signals[rail] = PING

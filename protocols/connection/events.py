@@ -83,7 +83,10 @@ class ControlReceived:
 
 @dataclass(frozen=True, slots=True)
 class Ended:
-    """The connection has ended. Send each rail's last record, and close its link."""
+    """The connection has ended. Send each rail's last record, and close its link.
+
+    Every loan, source and message is released too. It comes again after `ConnectionCore.fail`.
+    """
 
     reason: Reason
     last: tuple[LastRecord, ...]

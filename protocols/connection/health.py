@@ -3,7 +3,8 @@
 Silence alone proves nothing, for the peer's event loop may be busy or its process stopped. A rail
 is blamed only on evidence: the peer answers on another rail, or the peer's kernel is silent too.
 The first makes the rail *stalled*: its load moves elsewhere, and one confirmation restores it.
-Only lasting silence makes it dead.
+Only lasting silence makes it dead, and a rail on which any bytes arrive is not silent: on a slow
+path, one record or the confirmation behind it may take minutes.
 """
 
 from __future__ import annotations
@@ -38,7 +39,8 @@ def assess(
     """Assess a rail that has records in flight. `unreachable` is what its link says."""
     silence, allowed = now - rail.progress, rail.traits.patience + min(8 * rail.rtt, 2.0)
     if rail.stalled is not None:
-        return Health.DEAD if now - rail.stalled > timeouts.rail + 2 * allowed else Health.FINE
+        silence = now - max(rail.stalled, rail.heard)
+        return Health.DEAD if silence > timeouts.rail + 2 * allowed else Health.FINE
     if silence <= allowed:
         return Health.FINE
     if rail.doubted is not None or any(each.answered >= rail.progress + allowed for each in rails):
@@ -46,6 +48,7 @@ def assess(
         if rail.doubted is None:
             rail.doubted = now
         return Health.STALLED if now - rail.doubted > allowed / 2 else Health.FINE
+    silence = min(silence, now - rail.heard)
     if silence > timeouts.rail + allowed and unreachable:
         return Health.DEAD
     return Health.PEER_SILENT if silence > timeouts.peer else Health.UNCERTAIN

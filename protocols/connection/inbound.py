@@ -2,7 +2,7 @@
 
 The inbox holds, in order: `bytes` for a raw message, a 1-tuple for a packed one, and an `Incoming`
 for a large one, which may still be crossing. A large message that fits the window is fetched at
-once. One that does not is fetched only when a receiver asks for it.
+once, unless it comes in fragments. One that does not is fetched only when a receiver asks for it.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ from typing import Final
 
 from .. import frames
 from ..buffers import allocate
-from ..errors import ProtocolError, Reason
-from ..frames import BLOCK, OVERHEAD, Frame, frame
+from ..errors import OutOfMemory, ProtocolError, Reason
+from ..frames import BLOCK, MAX_INLINE, OVERHEAD, Frame, frame
+from ..records import Body
 from .outputs import Head, Message, Release
 from .reassembly import Block, Reassembly
 from .states import RECEIVING, ReceiveState, Trigger, advance
@@ -37,6 +38,14 @@ class Incoming:
         """Where it lands. Empty until it is fetched."""
         self.ungranted: list[tuple[int, int, int]] = []
         self.blocks: dict[Block, int] = {}  # each with where it starts
+
+    def allocate(self) -> None:
+        """Give it memory of its own: all or none."""
+        try:
+            memory = [allocate(size) for size in self.sizes]
+            self.parts, self.views = tuple([part for part, _ in memory]), [v for _, v in memory]
+        except MemoryError:
+            raise OutOfMemory(f"a message of {self.size} bytes does not fit") from None
 
     @property
     def granted(self) -> int:
@@ -68,7 +77,10 @@ class Inbound:
         self._allowance = window
         self._credited = self._wanted = 0
 
+        self.sizes: list[int] = []
+        """Of the first parts of the message that is announced next."""
         self._unfinished: dict[Incoming, None] = {}
+        self._fragmented: Incoming | None = None
         self._fetching: deque[Incoming] = deque()
         self._blocks: dict[Block, Incoming] = {}
         self._granted = 0
@@ -109,16 +121,37 @@ class Inbound:
         if self._admit(sum(map(len, batch)) + OVERHEAD * len(batch)):
             self.inbox.extend(zip(batch) if kind else batch)
 
-    def on_announce(self, number: int, kind: int, sizes: list[int]) -> None:
+    def on_announce(self, number: int, kind: int, sizes: list[int], fragmented: bool) -> None:
         incoming = Incoming(number, kind, sizes, self._window)
         if not self._admit(incoming.cost):
             return
         if incoming.cost == OVERHEAD and any(held.cost == OVERHEAD for held in self._unfinished):
             raise ProtocolError("the peer announced a second message larger than the window")
-        self.inbox.append(incoming)
+        if self._fragmented or (fragmented and incoming.cost == OVERHEAD):
+            raise ProtocolError("the peer announced fragments out of turn, or beyond the window")
         self._unfinished[incoming] = None
-        if incoming.cost > OVERHEAD and not self.linger_until:
+        self.inbox.append(incoming)
+        if fragmented:
+            incoming.allocate()
+            incoming.ungranted, self._fragmented = frames.blocks_of(sizes, MAX_INLINE), incoming
+        elif incoming.cost > OVERHEAD and not self.linger_until:
             self._fetch(incoming, None)
+
+    def on_fragment(self, data: Body) -> bool:
+        """Return whether it completes its message."""
+        if (incoming := self._fragmented) is None:
+            if self.state is _OPEN:
+                raise ProtocolError("the peer sent a fragment that it had not announced")
+            return False
+        part, start, end = incoming.ungranted.pop()
+        if len(data) != end - start:
+            raise ProtocolError("the peer sent a fragment of the wrong size")
+        incoming.views[part][start:end] = data
+        incoming.missing -= len(data)
+        if not incoming.missing:
+            del self._unfinished[incoming]
+            self._fragmented = None
+        return not incoming.missing
 
     def on_want(self, consumed: int) -> None:
         self._wanted = consumed
@@ -144,14 +177,15 @@ class Inbound:
     def stop(self, reason: Reason) -> None:
         """Keep the messages before the first that is not whole, and ask the peer for no more."""
         trigger = Trigger.TRUNCATE if self._unfinished else Trigger.STOP
-        former, self.state = self.state, advance(RECEIVING, self.state, trigger)
-        if self.state is former:
+        if (state := advance(RECEIVING, self.state, trigger)) is self.state:
             return
-        if self.state is ReceiveState.FAILED:
+        if state is ReceiveState.FAILED:
             self.failure = reason
-        if first := next(iter(self._unfinished), None):
-            while self.inbox and self.inbox.pop() is not first:
-                pass
+        if (first := next(iter(self._unfinished), None)) and first in self.inbox:
+            while self.inbox[-1] is not first:
+                self.inbox.pop()
+            self.inbox.pop()
+        self.state, self._fragmented = state, None
         self._unfinished.clear()
         self._fetching.clear()
         self._urgent.append(frame(frames.STOP, self._channel, reason.to_wire()))
@@ -159,7 +193,16 @@ class Inbound:
     def abandon(self, reason: Reason) -> None:
         """The connection has ended, so not even the blocks that were granted will come."""
         self.stop(reason)
-        self._blocks.clear()
+        if self._borrower:
+            self._borrower.blocks.clear()
+        for held in self._blocks, self._unfinished, self._fetching:
+            held.clear()
+
+    def fail(self, reason: Reason) -> None:
+        """A call failed and may have lost a message, so none after it may be received."""
+        self.state, self.failure = advance(RECEIVING, self.state, Trigger.TRUNCATE), reason
+        self._borrower = self._moving = None
+        self.inbox.clear()
 
     # From the user
 
@@ -201,6 +244,11 @@ class Inbound:
             self.give_credit()
         return message
 
+    def put_back(self, message: tuple[bytes, ...]) -> None:
+        """Undo `take` of a packed message. Any credit that it returned stays returned."""
+        self.inbox.appendleft(message)
+        self.until_credit += len(message[0]) + OVERHEAD
+
     def _unwrap(self, incoming: Incoming) -> Message:
         self.until_credit -= incoming.cost
         if incoming is self._borrower:
@@ -240,9 +288,7 @@ class Inbound:
     def _fetch(self, incoming: Incoming, into: memoryview | None) -> None:
         """Let a large message cross, into memory of its own unless a buffer is given."""
         if into is None:
-            memory = [allocate(size) for size in incoming.sizes]
-            incoming.parts = tuple([part for part, _ in memory])
-            incoming.views = [view for _, view in memory]
+            incoming.allocate()
         else:
             incoming.views, self._borrower = [into], incoming
         incoming.ungranted = frames.blocks_of(incoming.sizes)

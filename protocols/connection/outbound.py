@@ -2,7 +2,8 @@
 
 A message commits in `push`, which takes its cost from the window. Small ones gather in a batch that
 becomes one frame. A large one is only announced; the receiver then grants it block by block, and a
-block that was granted is always sent, whatever becomes of the channel.
+block that was granted is always sent, whatever becomes of the channel. On a long path the wait for
+a grant would halve the rate, so there one that fits the window follows at once, in fragments.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from typing import Final
 
 from .. import frames
 from ..errors import ProtocolError, Reason
-from ..frames import BATCH, FRAME, MAX_INLINE, OVERHEAD, frame
+from ..frames import BATCH, FRAME, MAX_INLINE, MAX_PARTS, OVERHEAD, frame
+from ..records import Body
 from .events import Event, MessageReleased, SourceReleased
 from .rail import Retransmittable
 from .states import SENDING, SendState, Trigger, advance
@@ -49,14 +51,16 @@ class Grant:
 
 
 class Chunk(Retransmittable):
-    """The next piece of a granted block."""
+    """A piece of a granted block."""
 
     __slots__ = ("grant", "offset")
 
-    def __init__(self, grant: Grant, size: int) -> None:
-        self.grant, self.offset, self.arrived = grant, grant.cut, False
-        self.size = min(size, grant.size - grant.cut)
-        grant.cut += self.size
+    def __init__(self, grant: Grant, offset: int, size: int) -> None:
+        self.grant, self.offset, self.size, self.arrived = grant, offset, size, False
+
+    def split(self, size: int) -> tuple[Chunk, Chunk]:
+        grant, offset = self.grant, self.offset
+        return Chunk(grant, offset, size), Chunk(grant, offset + size, self.size - size)
 
 
 class Outbound:
@@ -79,7 +83,7 @@ class Outbound:
         self._window, self._max_inline, self._max_size = limits
         self._credit = self._window  # before what has been taken from `room`
         self._consumed = 0
-        self._wanted = 0
+        self._wanted = 0  # the peer owes credit for as long as this is above `_consumed`
 
         self.batch: list[bytes] = []
         self.batch_kind = frames.RAW
@@ -87,7 +91,8 @@ class Outbound:
         """A message of the batch's kind may join it by taking its cost from this."""
         self._first_room = 0  # `room`, as it was when the batch began
         self._batch_limit = min(self._max_inline + OVERHEAD, MAX_INLINE)
-        self.frames: deque[tuple[bytes, int]] = deque()  # each with `_framed` as it then stood
+        self.frames: deque[tuple[Body, int]] = deque()
+        """Each with `_framed` as it then stood. A view is the payload of a FRAGMENT."""
         self._framed = 0  # messages, and then one more for the end
         self.scheduled = False
         """Whether the scheduler knows that there are frames."""
@@ -128,11 +133,11 @@ class Outbound:
 
     # From the user
 
-    def push(self, message: bytes | list[memoryview], kind: int, tag: int) -> bool:
+    def push(self, message: bytes | list[memoryview], kind: int, tag: int, eager: bool) -> bool:
         """Commit a message that does not join the batch, if there is room and it has not ended."""
         if type(message) is not bytes or (size := len(message)) > self._max_inline:
             parts = message if isinstance(message, list) else [memoryview(message)]
-            return self._announce(parts, kind, tag)
+            return self._announce(parts, kind, tag, eager)
         cost = size + OVERHEAD
         if self.batch:
             if not self.has_room(size):
@@ -147,15 +152,26 @@ class Outbound:
         self.room = self._first_room = (credit if credit < limit else limit) - cost
         return True
 
-    def _announce(self, parts: list[memoryview], kind: int, tag: int) -> bool:
+    def _announce(self, parts: list[memoryview], kind: int, tag: int, eager: bool) -> bool:
         sizes = [len(part) for part in parts]
         if not self.has_room(size := sum(sizes)):
             return False
         assert size > self._max_inline
         cost, number = frames.cost_of(size, self._window), self.sent
         self._credit -= cost
-        self._outgoing[number] = Outgoing(parts, tag, oversize=cost == OVERHEAD)
-        self._queue(frame(frames.ANNOUNCE, self.channel, number, kind, sizes))
+        last = (len(sizes) - 1) // MAX_PARTS * MAX_PARTS
+        for first in range(0, last, MAX_PARTS):
+            self._queue(frame(frames.SIZES, self.channel, *sizes[first : first + MAX_PARTS]), 0)
+        fields = number, kind, sizes[last:]
+        if eager and not tag and cost > OVERHEAD:
+            self._queue(frame(frames.ANNOUNCE, self.channel, *fields, True), 0)
+            fragments = frames.blocks_of(sizes, MAX_INLINE)
+            while fragments:
+                part, start, end = fragments.pop()
+                self._queue(parts[part][start:end], count=int(not fragments))
+        else:
+            self._outgoing[number] = Outgoing(parts, tag, oversize=cost == OVERHEAD)
+            self._queue(frame(frames.ANNOUNCE, self.channel, *fields))
         return True
 
     def has_room(self, size: int) -> bool:
@@ -167,10 +183,17 @@ class Outbound:
             return False
         if cost <= self.credit:
             return True
-        if (needed := self._consumed + cost - self.credit) != self._wanted:
-            self._wanted = needed
-            self._urgent.append(frame(frames.WANT, self.channel, needed))
+        self._want(self._consumed + cost - self.credit)
         return False
+
+    def _want(self, needed: int) -> None:
+        """However many sends give up, at most two WANTs go between one CREDIT and the next."""
+        if self._wanted > self._consumed:
+            if needed >= self._wanted:
+                return
+            needed = self._consumed + 1
+        self._wanted = needed
+        self._urgent.append(frame(frames.WANT, self.channel, needed))
 
     def end(self) -> None:
         self._send_end(Trigger.EOF, frame(frames.EOF, self.channel))
@@ -186,7 +209,7 @@ class Outbound:
             self._queue(data, count=int(former is _OPEN))
             self.watched = True
 
-    def _queue(self, data: bytes, count: int = 1) -> None:
+    def _queue(self, data: Body, count: int = 1) -> None:
         self._close_batch()
         self._framed += count
         self.frames.append((data, self._framed))
@@ -205,9 +228,11 @@ class Outbound:
     def take_frame(self) -> tuple[bytes, int]:
         """Take the next frame, with what `delivered` becomes when it is acknowledged."""
         if self.frames:
-            taken = self.frames.popleft()
+            data, framed = self.frames.popleft()
             self.scheduled = self.has_frames
-            return taken
+            if isinstance(data, memoryview):
+                data = _pack_frame(frames.FRAGMENT, self.channel, len(data)) + data
+            return data, framed
         self.scheduled = False
         return self._frame_batch() if self.batch else (b"", self.delivered)
 
@@ -250,20 +275,28 @@ class Outbound:
         """The peer reads no more, so forget all but the blocks that it has granted."""
         if self.stop_reason:
             return
-        self._final_acknowledged = self.acknowledged
-        self.state, self.stop_reason = advance(SENDING, self.state, Trigger.STOP), reason
-        self._close_batch()
-        self.frames.clear()
+        self._stop(reason)
         for message, outgoing in list(self._outgoing.items()):
             outgoing.ungranted.clear()
             self._release_if_idle(message)
 
+    def _stop(self, reason: Reason) -> None:
+        self._final_acknowledged = self.acknowledged
+        self._framed += len(self.batch)
+        self._credit, self.batch, self.room, self._first_room = self.credit, [], 0, 0
+        self.frames.clear()
+        self.state, self.stop_reason = advance(SENDING, self.state, Trigger.STOP), reason
+
     def abandon(self, reason: Reason) -> None:
-        """The connection has ended."""
-        self.on_stop(reason)
-        self.uncut.clear()
-        for grant in list(self._grants.values()):
-            self._close_grant(grant)
+        """The connection has ended. This gives no event, and may follow a call that failed."""
+        if not self.stop_reason:
+            self._stop(reason)
+        for grant in self._grants.values():
+            grant.view = None
+        for outgoing in self._outgoing.values():
+            outgoing.parts = []
+        for held in self.uncut, self._grants, self._outgoing:
+            held.clear()
 
     def _close_grant(self, grant: Grant) -> None:
         del self._grants[grant.number]

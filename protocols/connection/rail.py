@@ -3,6 +3,9 @@
 A rail delivers in order, so a count of the records that the peer has read says exactly which have
 arrived. The ledger owns no data: whatever it still lists when the rail dies goes back to the
 connection.
+
+Its window holds two of the path's round trips and a short queue. Under load every sample includes
+that queue, so now and then the window closes until one chunk has crossed alone, as BBR's does.
 """
 
 from __future__ import annotations
@@ -28,6 +31,7 @@ _CHUNK_TIME = 0.001
 _LARGE_CHUNK = 1 << 20
 _MAX_WINDOW = 32 << 20
 _GUESSED_RATE = 128e6
+_LATE_SAMPLES = 3  # that must all be late before the path counts as longer
 
 
 class Retransmittable:
@@ -42,11 +46,11 @@ class Rail:
     """The core's record of a link that has passed its handshake. The driver never sees one."""
 
     __slots__ = (
-        "_min_chunk", "_timed_bytes", "_timed_seconds", "_wire_rtt", "answered", "blocked",
-        "bytes_received", "bytes_sent", "chunk_size", "confirmed", "doubted", "drained", "dropped",
-        "flight", "in_flight", "next_ping", "number", "owed", "progress", "queue_time", "rank",
-        "rate", "reader", "received", "rtt", "seal", "stalled", "timed_at", "traits", "window",
-        "writable",
+        "_measured_at", "_min_chunk", "_open_window", "_samples", "_timed_bytes", "_timed_seconds",
+        "answered", "blocked", "bytes_received", "bytes_sent", "chunk_size", "confirmed", "doubted",
+        "drained", "dropped", "flight", "heard", "in_flight", "next_ping", "number", "owed",
+        "path_rtt", "progress", "queue_time", "rank", "rate", "reader", "received", "rtt", "seal",
+        "stalled", "timed_at", "traits", "window", "writable",
     )  # fmt: skip
 
     def __init__(
@@ -56,9 +60,7 @@ class Rail:
         rank: int | None,
         seal: Seal,
         reader: RecordReader,
-        *,
         rtt: float,
-        wire_rtt: float,
     ) -> None:
         self.number, self.traits, self.seal, self.reader = number, traits, seal, reader
         self.rank = rank
@@ -83,11 +85,17 @@ class Rail:
         """When the peer last confirmed something, or else when we began to wait."""
         self.answered = 0.0
         """When the last record that the peer confirmed was sent."""
+        self.heard = 0.0
+        """When any bytes last came."""
         self.doubted: float | None = None
         self.stalled: float | None = None
         self.next_ping = 0.0
 
-        self.rtt, self._wire_rtt = rtt, wire_rtt
+        self.rtt = self.path_rtt = rtt
+        """The usual round trip of a ping, and the shortest lately of any record."""
+        self._measured_at: float | None = None
+        self._open_window = 0  # while `window` is closed to measure `path_rtt`
+        self._samples: list[float] = []
         self.rate = _GUESSED_RATE
         self.queue_time = SHORT_QUEUE
         self._timed_bytes, self._timed_seconds = 2.0 * UNIT, 2 * UNIT / _GUESSED_RATE
@@ -118,14 +126,37 @@ class Rail:
                 self._time_round_trip(now - sent)
         self.in_flight -= total
         if total >= ACK_EVERY:
-            was_full = self.in_flight + total >= self.window
-            self._time_transfer(total, now - max(began, self.progress), was_full)
+            if self._open_window:
+                self._time_path(size, sent, now)
+            else:
+                was_full = self.in_flight + total >= self.window
+                self.path_rtt = min(self.path_rtt, now - sent)
+                self._time_transfer(total, now - max(began, self.progress), was_full)
+                if was_full:
+                    self._measure_if_due(now)
             self.timed_at = now
         self.progress, self.answered, self.doubted = now, sent, None
 
     def _time_round_trip(self, sample: float) -> None:
         # It rises slowly: a late answer is more often a busy peer than a longer path.
         self.rtt = min(sample, self.rtt + min(sample - self.rtt, self.rtt + 0.001) / 4)
+        self.path_rtt = min(self.path_rtt, sample)
+
+    def _measure_if_due(self, now: float) -> None:
+        if self._measured_at is None:
+            self._measured_at = now
+        elif now - self._measured_at > min(max(40 * self.path_rtt, 1.0), 10.0):
+            self._measured_at, self._open_window = now, self.window
+            self.window, self.chunk_size = ACK_EVERY, self._min_chunk
+
+    def _time_path(self, size: int, sent: float, now: float) -> None:
+        assert self._measured_at is not None
+        if sent > self._measured_at:
+            samples = self._samples
+            samples.append(max(now - sent - size / self.rate, 0.0))
+            if samples[-1] < 1.25 * self.path_rtt + 0.001 or len(samples) == _LATE_SAMPLES:
+                self.path_rtt, self._samples, self._measured_at = min(samples), [], now
+                self.window, self._open_window = self._open_window, 0
 
     def _time_transfer(self, size: int, seconds: float, was_full: bool) -> None:
         # Averaging the two apart keeps bunched confirmations from looking like speed.
@@ -140,7 +171,7 @@ class Rail:
             self.window = min(2 * self.window, _MAX_WINDOW)
         else:
             least = max(4 * self._min_chunk, 2 * self.chunk_size + ACK_EVERY)
-            wanted = max(rate * (2 * min(self.rtt, self._wire_rtt) + self.queue_time), least)
+            wanted = max(rate * (2 * self.path_rtt + self.queue_time), least)
             self.window += int(min(wanted, _MAX_WINDOW) - self.window) // 4
 
     def forget_slowness(self, now: float) -> None:

@@ -1,8 +1,9 @@
 """Where the chunks of large messages land.
 
-Chunks arrive on any rail, in any order and perhaps twice. A mask of units says what a block holds;
-nothing counts until it has been verified, and nothing that counts is written again. So at most one
-rail reads a chunk straight into place, and it is diverted if another copy finishes first.
+Chunks arrive on any rail, in any order, and perhaps twice and cut differently. A mask of units says
+what a block holds; nothing counts until it has been verified, and nothing that counts is written
+again. So at most one rail reads a unit straight into place, and it is diverted if another copy
+finishes first.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class Block:
         """Whether its memory may hold whatever the heap held before."""
         self.missing = (1 << -(-len(view) // UNIT)) - 1
         self.readers: dict[int, tuple[RecordReader, memoryview]] = {}
-        """By unit, those that are reading a chunk straight into place."""
+        """By their units, those that are reading a chunk straight into place."""
         self.grant = bytearray(frame(frames.GRANT, channel, number, message, ()))
         """The frame keeps its place in the queue, and gains its loans before it is sent."""
         self.wants_loan = False
@@ -39,19 +40,27 @@ class Block:
         self.lent_to: set[int] = set()
 
     def units(self, unit: int, size: int) -> int:
-        """The units of a chunk as a mask, or 0 if it is already here."""
+        """The units of a chunk, as a mask."""
         end = unit * UNIT + size
         if not size or end > len(self.view) or (size % UNIT and end != len(self.view)):
             raise ProtocolError("a chunk lies outside its block")
-        mask = (1 << -(-size // UNIT)) - 1 << unit
-        if mask & self.missing not in (0, mask):
-            raise ProtocolError("a chunk overlaps another")
-        return mask & self.missing
+        return (1 << -(-size // UNIT)) - 1 << unit
 
-    def divert_readers(self) -> None:
-        for reader, target in self.readers.values():
+    def fill(self, unit: int, body: Body, units: int) -> None:
+        """Copy in whatever of a chunk is missing."""
+        start = unit * UNIT
+        if units & self.missing == units:
+            self.view[start : start + len(body)] = body
+            return
+        for offset in range(0, len(body), UNIT):
+            if self.missing >> (start + offset) // UNIT & 1:
+                piece = body[offset : offset + UNIT]
+                self.view[start + offset : start + offset + len(piece)] = piece
+
+    def divert_readers(self, units: int = -1) -> None:
+        for reading in [each for each in self.readers if each & units]:
+            reader, target = self.readers.pop(reading)
             reader.divert(target)
-        self.readers.clear()
 
 
 class Reassembly:
@@ -98,7 +107,7 @@ class Reassembly:
         if not 0 < number <= self._granted:
             raise ProtocolError("a chunk was never granted")
         block = self._blocks.get(number)
-        if block is None or not block.units(unit, size):
+        if block is None or not block.units(unit, size) & block.missing:
             return None
         block.wants_loan = False  # to lend it now would zero this chunk
         return block
@@ -107,10 +116,13 @@ class Reassembly:
         """Where to read a record's body, if it is a chunk that may go straight into its message."""
         kind, unit, size, number = header[:4]
         block = self._wanting(number, unit, size) if kind == CHUNK else None
-        if block is None or block.on_loan or unit in block.readers:
+        if block is None or block.on_loan:
+            return None
+        units = block.units(unit, size)
+        if units & ~block.missing or any(units & reading for reading in block.readers):
             return None
         target = block.view[unit * UNIT : unit * UNIT + size]
-        block.readers[unit] = reader, target
+        block.readers[units] = reader, target
         return target
 
     def land(self, rail: int, number: int, unit: int, size: int, body: Body | None) -> Block | None:
@@ -121,26 +133,21 @@ class Reassembly:
         block = self._wanting(number, unit, size)
         if block is None:
             return None
-        # The reader may be on a later copy, even on this same rail.
-        reader, target = block.readers.pop(unit, (None, None))
-        if reader and target:
-            reader.divert(target)
+        units = block.units(unit, size)
+        target = block.readers[units][1] if units in block.readers else None
+        block.divert_readers(units)  # one may be on a later copy, even on this same rail
         if body is None:
             if rail not in block.lent_to:
                 raise ProtocolError("the peer wrote to a block that was not lent")
         elif body is not target:
-            block.view[unit * UNIT : unit * UNIT + size] = body
-        block.missing ^= block.units(unit, size)
+            block.fill(unit, body, units)
+        block.missing &= ~units
         if block.missing:
             return None
-        self._close(block)
-        return block
-
-    def _close(self, block: Block) -> None:
         del self._blocks[block.number]
         self.end_loan(block)
-        block.divert_readers()
+        return block
 
     def clear(self) -> None:
-        for block in list(self._blocks.values()):
-            self._close(block)
+        """The connection has ended. No rail reads on, and the driver takes back every loan."""
+        self._blocks.clear()

@@ -87,7 +87,8 @@ class Scheduler:
     def take_chunk(self, size: int) -> Chunk:
         outbound = heappop(self.with_chunks)[2]
         grant = outbound.uncut[0]
-        chunk = Chunk(grant, size)
+        chunk = Chunk(grant, grant.cut, min(size, grant.size - grant.cut))
+        grant.cut += chunk.size
         if grant.cut == grant.size:
             outbound.uncut.popleft()
         if outbound.uncut:

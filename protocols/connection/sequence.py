@@ -26,12 +26,12 @@ class Sequencer:
 
     def receive(self, number: int, body: Body, deliver: Callable[[Body], None]) -> None:
         if number == self.delivered + 1:
-            self.delivered = number
             deliver(body)
+            self.delivered = number  # only now, since the peer is told of it even if that fails
             while self._early and (early := self._early.pop(self.delivered + 1, None)) is not None:
+                deliver(early)
                 self.delivered += 1
                 self.held -= len(early) + HOLDING_COST
-                deliver(early)
         elif number > self.delivered and number not in self._early:
             self._early[number] = bytes(body)
             self.held += len(body) + HOLDING_COST

@@ -20,7 +20,7 @@ class Trigger(Enum):
     STOP = auto()
     """Nothing more can cross: the other end reads or sends no more, or the connection has ended."""
     TRUNCATE = auto()
-    """As STOP, and it cuts off a message that was still crossing."""
+    """As STOP, and it cuts off a message that was still crossing, or that a failure has lost."""
 
 
 class ConnectionState(Enum):
@@ -88,7 +88,7 @@ SENDING: Final = {
 RECEIVING: Final = {
     _R.OPEN: {_T.EOF: _R.ENDED, _T.STOP: _R.FAILED, _T.TRUNCATE: _R.FAILED, _T.CLOSE: _R.CLOSED},
     _R.ENDED: {_T.STOP: _R.DONE, _T.TRUNCATE: _R.FAILED, _T.CLOSE: _R.CLOSED},
-    _R.DONE: {_T.CLOSE: _R.CLOSED},
+    _R.DONE: {_T.TRUNCATE: _R.FAILED, _T.CLOSE: _R.CLOSED},
     _R.FAILED: {_T.CLOSE: _R.CLOSED},
     _R.CLOSED: {},
 }

@@ -9,16 +9,17 @@ from .actions import (
     Action,
     AddRail,
     AnswerProbe,
-    CloseLink,
     DrainRail,
     DropRail,
     EndConnection,
     PingRails,
+    Redial,
     SendControl,
     StartProbe,
 )
 from .machine import UNKNOWN_CONNECTION, PathMachine, Role
 from .path import DIALLED, Distance, Path
+from .peer import Contact
 from .table import PathEntry
 
 __all__ = [
@@ -29,7 +30,7 @@ __all__ = [
     "Action",
     "AddRail",
     "AnswerProbe",
-    "CloseLink",
+    "Contact",
     "Distance",
     "DrainRail",
     "DropRail",
@@ -38,6 +39,7 @@ __all__ = [
     "PathEntry",
     "PathMachine",
     "PingRails",
+    "Redial",
     "Role",
     "SendControl",
     "StartProbe",

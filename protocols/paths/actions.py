@@ -7,6 +7,7 @@ It has the number that its rail would have.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import TypeAlias
 
 from ..control import PathMessage
@@ -14,9 +15,20 @@ from ..errors import Reason
 from .path import Path
 
 
+class Redial(Enum):
+    """A probe by a connection that has no rail, after one that has not succeeded."""
+
+    AGAIN = auto()
+    SPARE = auto()
+    """The one before still waits for an answer."""
+
+
 @dataclass(frozen=True, slots=True)
 class StartProbe:
-    """Make a link and shake hands on it. End with `on_joined` or `on_probe_failed`."""
+    """Make a link and shake hands on it. End with `on_joined` or `on_probe_failed`.
+
+    The handshake's last message is sent only on `AddRail`.
+    """
 
     number: int
     path: Path | None
@@ -28,6 +40,8 @@ class StartProbe:
     failures: int
     """Of this path's probes, in a row."""
     has_worked: bool
+    redial: Redial | None
+    """If set, it may wait its turn among other connections', and then calls `on_probe_begun`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,18 +75,11 @@ class AbortAttempt:
 
 @dataclass(frozen=True, slots=True)
 class AddRail:
-    """The link that has just joined becomes a rail."""
+    """The link that has just joined becomes a rail. A dialler tells the listener so."""
 
     number: int
     path: Path
     rank: int | None
-
-
-@dataclass(frozen=True, slots=True)
-class CloseLink:
-    """The link that has just joined is not wanted."""
-
-    number: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +115,6 @@ Action: TypeAlias = (
     | AcceptLink
     | AbortAttempt
     | AddRail
-    | CloseLink
     | DropRail
     | DrainRail
     | PingRails

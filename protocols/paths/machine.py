@@ -4,8 +4,10 @@ The ends swap offers, and rank the pairs by one pure function. The dialler decid
 probes every path that no rail conflicts with, best first, and again after each failure or loss. The
 listener only answers. Only a round trip proves a path, so a probe is a whole handshake on it.
 
-The dialler numbers the probes, and a rail keeps its probe's number. So of two rails on one path,
-the listener keeps the higher.
+The dialler numbers the probes, and a rail keeps its probe's number. The ends agree on their rails
+by two rules. The dialler alone chooses among links, before the listener has any of them as a rail.
+And at both ends the rails of one path have rising numbers, so the listener keeps the higher of two,
+in whichever order they reach it.
 """
 
 from __future__ import annotations
@@ -38,14 +40,15 @@ from .actions import (
     Action,
     AddRail,
     AnswerProbe,
-    CloseLink,
     DrainRail,
     DropRail,
     PingRails,
+    Redial,
     SendControl,
     StartProbe,
 )
 from .path import Distance, Path
+from .peer import Contact, is_same_place
 from .probe import Probe
 from .retry import MAX_WAIT, RetryState
 from .table import PathEntry, PathTable
@@ -58,6 +61,7 @@ _TOO_MANY = Reason(
     "too_many_rails", f"a connection has at most {MAX_RAILS} rails", "Narrow rails=."
 )
 _REPLACED = Reason("replaced", "the dialler has made this rail anew")
+_NOT_NEEDED = Reason("replaced", "another probe has made this rail")
 _OUTRANKED = Reason("outranked", "another pair has its port")
 _LAST_RESORT = 1 << 16  # a rank after any transport's
 _PROBES_PER_SECOND = 100  # of paths that have worked, for all of a messenger's connections
@@ -88,11 +92,18 @@ class PathMachine:
         transports: Mapping[str, Traits],
         rank: Rank,
         offers: tuple[Offer, Offer],
+        chance: Callable[[], float],
         *,
+        patience: float,
+        contact: Contact | None = None,
         ports: Mapping[str, int] | None = None,
         rtt: float = 0.0,
     ) -> None:
-        """`offers` are ours and the peer's. A dialler has `ports` and `rtt` from its first rail."""
+        """`offers` are ours and the peer's, and `chance` draws a number from 0 to 1.
+
+        `patience` is how long a busy peer may keep silent. A dialler has the rest from its first
+        rail.
+        """
         self._is_dialler, self._name, self._terms = role is Role.DIALLER, name, terms
         self._transports, self._rank = transports, rank
         self.table = PathTable()
@@ -105,14 +116,16 @@ class PathMachine:
 
         # The listener's
         self._accepting: set[int] = set()
+        self._early_drains: dict[int, bool] = {}  # of rails that have yet to join here
 
         # The dialler's
-        self._ports = dict(ports or {})
+        self._contact, self._ports = contact, dict(ports or {})
+        self._chance, self._patience = chance, patience
         self._step_time = 1.0 + min(8 * rtt, 4.0)  # about the longest that a step of a probe takes
         self._numbered = FIRST_RAIL
         self._probes: dict[int, Probe] = {}
         self._retries: dict[object, RetryState] = {}
-        self._dialled: Path | None = None  # unless the user's address is an offered pair
+        self._dialled: Path | None = None  # where the user's address last led
         self._dialable: dict[object, Path] = {}  # those offered lately that need no other rail
         self._next_review = math.inf
 
@@ -156,35 +169,32 @@ class PathMachine:
     # Rails
 
     def on_joined(self, number: int, path: Path, mtu: int | None, now: float) -> None:
-        """A link has passed its handshake. An `AddRail` or a `CloseLink` follows."""
-        rails = self.table.rails()
+        """A link has passed its handshake. Unless an `AddRail` follows, it is to be closed."""
         if self._ended:
-            self._actions.append(CloseLink(number))
-        elif self._is_dialler:
+            return
+        rails, entry = self.table.rails(), self.table.entry(path)
+        is_outranked = self._is_dialler and any(path.conflicts(e.path) for e in rails.values())
+        if self._is_dialler:
             self._note_success(number, path, now)
-            if any(path.conflicts(entry.path) for entry in rails.values()):
-                self._actions.append(CloseLink(number))
-                if self.table.entry(path).rail is None:
-                    self._report_failure(number, path, _OUTRANKED, None, now)
-            else:
-                self._add_rail(number, path, mtu, now)
-            self._review(now)
-        elif number in rails or any(
-            n > number and e.path.key == path.key for n, e in rails.items()
-        ):
-            self._actions.append(CloseLink(number))  # a stale attempt, overtaken by a newer one
-        else:
+        if is_outranked:
+            if entry.rail is None:
+                self._report_failure(number, path, _OUTRANKED, None, now)
+        elif number > entry.newest and number not in rails:
             self._add_rail(number, path, mtu, now)
+            self._abort_twins(path)
+        self._review(now)
 
     def _add_rail(self, number: int, path: Path, mtu: int | None, now: float) -> None:
         if (former := self.table.entry(path)).rail is not None:
             self._actions.append(DropRail(former.rail, _REPLACED))
             former.mark_down(_REPLACED, "traffic", now)
         entry = self.table.entry(path)
-        entry.rail, entry.mtu = number, mtu or path.mtu
+        entry.rail, entry.newest, entry.mtu = number, number, mtu or path.mtu
         entry.drained_here = entry.drained_by_peer = False
         entry.reason = _remark(entry)
         self._actions.append(AddRail(number, path, self._rank_of(path)))
+        if self._early_drains.pop(number, False):
+            self._set_drain(number, entry, False, True)
         self._apply_drain(number, entry)
 
     def on_rail_lost(self, number: int, reason: Reason, now: float) -> None:
@@ -256,6 +266,10 @@ class PathMachine:
             case Drain(number, drained):
                 if entry := self.table.rails().get(number):
                     self._set_drain(number, entry, entry.drained_here, drained)
+                else:  # it may have overtaken its rail's handshake, by another rail
+                    self._early_drains[number] = drained
+                    if len(self._early_drains) > MAX_RAILS:
+                        del self._early_drains[min(self._early_drains)]
             case NewOffer(offer, ports):
                 self._ports |= ports or {}
                 self._set_offers(self.ours, offer, now)
@@ -321,7 +335,7 @@ class PathMachine:
         entry = self.table.entry(Path(report.listener, report.dialler))
         if entry.rail is None:
             entry.mark_down(report.reason, report.step, now)
-        elif entry.rail <= report.rail:
+        elif entry.rail == report.rail:
             self._actions.append(DropRail(entry.rail, report.reason))
 
     # The dialler
@@ -332,21 +346,39 @@ class PathMachine:
         It is None if there is no rail.
         """
         for probe in self._probes.values():
-            if probe.deadline <= now and (action := probe.tick(now, answered)):
+            if probe.deadline > now or not (action := probe.tick(now, answered)):
+                continue
+            if probe.has_timed_out and answered is None and not probe.mtu and self._is_only(probe):
+                probe.wait_for_busy_peer(self._patience, now)
+                probe.retry.probing_since, self._next_review = None, now
+                probe.retry.on_failed(now, self._step_time, None, self._chance())
+            else:
                 self._actions.append(action)
         if self._next_review <= now:
             self._review(now)
+
+    def _is_only(self, probe: Probe) -> bool:
+        return all(each is probe or each.retry is not probe.retry for each in self._probes.values())
+
+    def on_probe_begun(self, number: int, now: float) -> None:
+        if probe := self._probes.get(number):
+            probe.begin(now)
 
     def on_probe_step(self, number: int, step: Step) -> None:
         if probe := self._probes.get(number):
             probe.step = step
 
-    def on_other_incarnation(self, number: int, met: Hello, now: float) -> None:
-        """A probe has reached a messenger that is not our peer. It waits to be aborted."""
+    def on_other_incarnation(
+        self, number: int, met: Hello, contact: Contact | None, now: float
+    ) -> None:
+        """A probe has reached a messenger that is not our peer. It waits to be aborted.
+
+        A negotiated link has no `contact`.
+        """
         if (probe := self._probes.get(number)) is None:
             return
         name, stranger = self._terms.name, self.wrong_peer(met)
-        if probe.path and met.name != name:
+        if (probe.path and met.name != name) or (contact and not self._is_peer_s(probe, contact)):
             probe.deadline = math.inf
             self._actions.append(AbortAttempt(number, stranger))
         else:
@@ -354,40 +386,57 @@ class PathMachine:
             restarted = Reason("peer_restarted", detail, "Connect again.")
             probe.on_other_incarnation(stranger, restarted, now)
 
+    def _is_peer_s(self, probe: Probe, contact: Contact) -> bool:
+        assert self._contact
+        has_worked = probe.path is not None and probe.retry.joined_at is not None
+        known = has_worked or contact.reached == self._contact.reached
+        return is_same_place(self._contact, contact, self.theirs, self._ports, is_known_path=known)
+
     def wrong_peer(self, met: Hello) -> Reason:
         detail = f"another messenger, {met.name!r}, answers at this address of {self._terms.name!r}"
-        return Reason(
-            "wrong_peer", detail, "Give each host addresses of its own, or narrow rails=."
-        )
+        remedy = "Unless it is a replica, give each host addresses of its own, or narrow rails=."
+        return Reason("wrong_peer", detail, remedy)
 
     def on_probe_failed(
         self, number: int, failure: Reason, diagnosis: Reason, now: float, all_rails: int
     ) -> None:
         """`diagnosis` is the likely cause, and `all_rails` counts the whole messenger's."""
-        if (probe := self._finish_probe(number)) is None:
-            return
-        retry, path = probe.retry, probe.path or self._dialled
+        if (probe := self._finish_probe(number)) is None or probe.superseded:
+            return self._review(now)
+        retry, path = probe.retry, probe.path or self._own_path()
         vanished = probe.step == "mtu" and failure.code in ("probe_timeout", "retry_exceeded")
         smaller_mtu = probe.mtu // 2 if vanished and probe.mtu and probe.mtu > MTUS[0] else None
-        retry.on_failed(now, self._max_wait(retry, all_rails), smaller_mtu)
+        retry.on_failed(now, self._max_wait(retry, all_rails), smaller_mtu, self._chance())
         if path and (entry := self.table.entry(path)).rail is None:
             step: Step | None = probe.step
             if probe.path and retry.joined_at is None:
                 failure = diagnosis
-            elif entry.reason:  # it is still down for the reason that we gave
-                failure, step = entry.reason, entry.step
+            elif entry.reason and failure.code != "wrong_peer":
+                failure, step = entry.reason, entry.step  # it is still down for that reason
             self._report_failure(number, path, failure, step, now)
-        self._review(now)
+        return self._review(now)
 
     def _note_success(self, number: int, path: Path, now: float) -> None:
         probe = self._finish_probe(number)
         self._retry(path).on_joined(now)
         if probe is None or probe.path is None:  # it was dialled by the user's address
-            self._dialled = path if path.is_dialled else None
+            self._dialled = path
             self._retry(None).on_joined(now)
 
+    def _own_path(self) -> Path | None:
+        """The path to the user's address, unless that is one of the offered pairs."""
+        return self._dialled if self._dialled and self._dialled.is_dialled else None
+
+    def _abort_twins(self, path: Path) -> None:
+        """Stop the other probes that lead to this path, which has become a rail."""
+        for probe in self._probes.values():
+            target = probe.path or self._dialled
+            if target and target.key == path.key and not probe.mtu:
+                probe.superseded, probe.deadline, probe.retry.probing_since = True, math.inf, None
+                self._actions.append(AbortAttempt(probe.number, _NOT_NEEDED))
+
     def _finish_probe(self, number: int) -> Probe | None:
-        if probe := self._probes.pop(number, None):
+        if (probe := self._probes.pop(number, None)) and not probe.superseded:
             probe.retry.probing_since = None
         return probe
 
@@ -431,7 +480,8 @@ class PathMachine:
                 rivals = (rival for other, rival in better if other.conflicts(path))
                 due = max([due, *(rival.preferred_until(self._step_time) for rival in rivals)])
                 better.append((path, retry))
-            if retry.probing_since is not None:
+            twin = retry if path or self._own_path() else self._retry(self._dialled)
+            if retry.probing_since is not None or twin.probing_since is not None:
                 continue
             if due > now:
                 self._next_review = min(self._next_review, due)
@@ -443,9 +493,9 @@ class PathMachine:
             if not self._transports[path.transport].negotiated:
                 self._dialable[path.key] = path
         if not live:  # the peer's offer may be stale, and there is no rail to negotiate over
-            return [None, *list(self._dialable.values())[-MAX_RAILS // 2 :]]
+            return [*list(self._dialable.values())[-MAX_RAILS // 2 :], None]
         wanted: list[Path | None] = [p for p in self._ranked if not any(map(p.conflicts, live))]
-        if self._dialled and not any(path.is_dialled for path in live):
+        if self._own_path() and not any(path.is_dialled for path in live):
             wanted.append(None)
         return wanted
 
@@ -458,10 +508,16 @@ class PathMachine:
                 mtu = retry.mtu or path.mtu
             else:
                 port = self._ports.get(path.remote.address)
-        retry.probing_since = now
-        self._probes[number] = Probe(number, path, mtu, retry, self._step_time, now)
+        retry.probing_since, redial = now, None
+        probe = self._probes[number] = Probe(number, path, mtu, retry, self._step_time)
+        if retry.failures and not self.table.rails():
+            redial = Redial.AGAIN if self._is_only(probe) else Redial.SPARE
+        else:
+            probe.begin(now)
         has_worked = retry.joined_at is not None
-        self._actions.append(StartProbe(number, path, mtu, port, retry.failures, has_worked))
+        self._actions.append(
+            StartProbe(number, path, mtu, port, retry.failures, has_worked, redial)
+        )
 
     def _forget_old_paths(self) -> None:
         """Addresses come and go, and what we remember of them must not grow for ever."""

@@ -3,6 +3,9 @@
 A step that gets nowhere is given up, though not for the fault of a peer that is busy. So before a
 probe blames its path, it waits for the peer to confirm something on another rail. The same question
 tells a peer that has restarted from another messenger at one of its addresses.
+
+With no rail to ask on, a busy peer and a stuck path look alike. So one probe is left to wait for
+the first, while others are made in case it is the second.
 """
 
 from __future__ import annotations
@@ -26,6 +29,8 @@ class _Awaiting(Enum):
     """For the peer to show that it is not merely busy."""
     LAST_CHANCE = auto()
     """For the step again, now that it has."""
+    BUSY_PEER = auto()
+    """For the step, with the patience that a busy peer is owed."""
     KNOWN_PEER = auto()
     """For the peer to show that it lives, though another incarnation has answered the probe."""
 
@@ -40,19 +45,33 @@ class Probe:
         mtu: int | None,
         retry: RetryState,
         step_time: float,
-        now: float,
     ) -> None:
         self.number, self.path, self.mtu, self.retry = number, path, mtu, retry
         self.step: Step = "connect"
-        self._step_time = step_time
-        self._began = self._asked = now
+        self.superseded = False
+        """Whether its path has gone on without it, so that its failure would be no news."""
+        self.deadline = math.inf
+        self._step_time, self._patience = step_time, 0.0
         self._if_alive: Action | None = None
         self._if_gone: Action | None = None
+
+    def begin(self, now: float) -> None:
+        self._began = self._asked = now
+        self._watch_step(now)
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self._awaiting is _Awaiting.LAST_CHANCE and self.deadline == math.inf
+
+    def wait_for_busy_peer(self, patience: float, now: float) -> None:
+        self.superseded, self._patience = True, patience
         self._watch_step(now)
 
     def _watch_step(self, now: float) -> None:
         self._watched = self.step
-        if self.step != "connect":
+        if self._patience:
+            self._wait(_Awaiting.BUSY_PEER, now + self._patience)
+        elif self.step != "connect":
             self._wait(_Awaiting.STEP, now + self._step_time)
         elif self.mtu:
             self._wait(_Awaiting.STEP, now + 3 * self._step_time)
@@ -73,7 +92,7 @@ class Probe:
         if self._awaiting is _Awaiting.STEP:
             self._awaiting, self._asked = _Awaiting.PEER, now
         alive = answered is not None and answered >= self._asked
-        if self._awaiting is _Awaiting.LAST_CHANCE:
+        if self._awaiting in (_Awaiting.LAST_CHANCE, _Awaiting.BUSY_PEER):
             if self.step != self._watched:
                 self._watch_step(now)
                 return None

@@ -34,11 +34,16 @@ class RetryState:
     def on_joined(self, now: float) -> None:
         self.joined_at, self.failures = now, 0
 
-    def on_failed(self, now: float, max_wait: float, smaller_mtu: int | None) -> None:
-        """A probe has failed. One with a smaller MTU is worth making at once."""
+    def on_failed(
+        self, now: float, max_wait: float, smaller_mtu: int | None, chance: float
+    ) -> None:
+        """A probe has failed. One with a smaller MTU is worth making at once.
+
+        `chance`, from 0 to 1, takes up to half off the wait, so that diallers do not keep in step.
+        """
         self.failures += 1
         wait = 0 if smaller_mtu else min(0.05 * 2.0 ** min(self.failures, 16), max_wait)
-        self.retry_at, self.mtu = now + wait, smaller_mtu
+        self.retry_at, self.mtu = now + wait * (1 - chance / 2), smaller_mtu
 
     def on_lost(self, now: float) -> None:
         steady = self.joined_at is None or now - self.joined_at > _STEADY

@@ -23,6 +23,8 @@ class PathEntry:
     path: Path
     mtu: int | None
     rail: int | None = None
+    newest: int = 0
+    """The number of its latest rail."""
     reason: Reason | None = None
     """Why it is down, or a remark on it while it is up."""
     step: Step | None = None

@@ -10,7 +10,7 @@ from messenger import dispatch
 from messenger.protocols.dispatch import CHANNELS, HELLO, TAKEN, Greeting
 from messenger.testing import Fabric
 
-from ..support import simulated
+from ..support import simulated, undecodable
 from .rig import MIB, Beat, Note, open_cluster, taking
 
 
@@ -78,7 +78,7 @@ async def test_bad_messages_and_failing_handlers_stop_nothing(fabric, caplog):
         a, b = await cluster.start("a"), await cluster.start("b", max_message_size=MIB)
         b.after_note = fail
         await a.send("b", Old("no handler"))
-        await a.send("b", Note(0, {(1, 2): "undecodable"}))
+        await a.send("b", Note(0, undecodable()))
         await a.send("b", Note(1, "\x1b[2J\nforged"))
         await a.send("b", Note(2, bytes(2 * MIB)))
         await a.flush("b")

@@ -1,5 +1,6 @@
 """Whatever a peer sends, in whatever state, the only error is ProtocolError."""
 
+from collections import Counter
 from contextlib import suppress
 
 import msgpack
@@ -29,7 +30,7 @@ from messenger.protocols.connection.reassembly import Reassembly
 from messenger.protocols.errors import ProtocolError, Reason
 from messenger.testing import strategies
 
-from ..support import noise
+from ..support import is_released, noise
 from .pair import HELLO, SEALS, TRANSPORTS, WINDOW, End, settle
 
 NUMBERS = st.integers(0, 5) | st.integers(0, 2**64 - 1)
@@ -63,14 +64,14 @@ def ends_in(state, kind="writable"):
     a, b = End(True, kind), End(False, kind)
     stage = STATES.index(state)
     for end in a, b:
-        end.tags = [TAG] if stage >= 2 else []
+        end.source = bytearray(BIG)
     if stage >= 1:
         a.core.open_channel("one", 0)
         settle(a, b)
     if stage >= 2:
         for end in a, b:
             assert end.core.try_send(1, b"small", frames.RAW, 0)
-            assert end.core.try_send(1, [memoryview(BIG)], frames.RAW, TAG)
+            assert end.core.try_send(1, [memoryview(end.source)], frames.RAW, TAG)
     for _ in range(min(stage - 2, 2)):
         b.feed(a.output())
         a.feed(b.output() if stage > 3 else b"")
@@ -103,9 +104,13 @@ def survives(end, data):
 
     end.core.end(Reason("protocol_error", ""), 0)
     assert sorted(each.channel for each in end.seen(ChannelFinished)) == channels, "not finished"
-    assert sorted(each.block for each in end.seen(LoanEnded)) == end.lent, "memory is still lent"
-    assert [each.tag for each in end.seen(MessageReleased)] == end.tags, "a buffer is still held"
-    assert {each.source for each in end.seen(SourceReleased)} == {w.source for w in end.writes}
+    # The end releases all the rest. To release one twice, or one unknown, would fail the driver.
+    assert Counter(each.block for each in end.seen(LoanEnded)) <= Counter(end.lent)
+    assert [each.tag for each in end.seen(MessageReleased)] in ([], [TAG])
+    assert {each.source for each in end.seen(SourceReleased)} <= {w.source for w in end.writes}
+    assert not end.core._reassembly._blocks, "a block is still open"
+    end.writes.clear()
+    assert is_released(end.source), "a buffer is still held"
     assert end.seen(Ended) == end.events[-1:] and not end.output()
     for channel in channels:
         end.received(channel)
@@ -167,8 +172,8 @@ def keep_open(self, reason):
     [
         (Inbound, "_admit", lambda self, cost: self.state is ReceiveState.OPEN, "overrun"),
         (ChannelTable, "abandon", lambda self, *_, **__: self.active.clear(), "not finished"),
-        (Reassembly, "clear", lambda self: None, "still lent"),
-        (Outbound, "abandon", Outbound.on_stop, "still held"),
+        (Reassembly, "clear", lambda self: None, "still open"),
+        (Outbound, "abandon", Outbound._stop, "still held"),
         (Inbound, "stop", keep_open, "for ever"),
     ],
 )
@@ -186,7 +191,7 @@ def test_any_frames(state, some, tail):
 
 
 @settings(max_examples=300)
-@given(st.sampled_from(STATES), st.integers(0, 13), st.lists(VALUES, max_size=4))
+@given(st.sampled_from(STATES), st.integers(0, 15), st.lists(VALUES, max_size=4))
 def test_frames_with_any_fields(state, kind, fields):
     _, b = ends_in(state)
     survives(b, next_segment(b, frames.frame(kind, 1, *fields)))

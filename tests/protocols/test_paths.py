@@ -43,14 +43,22 @@ def ranked(ours, theirs):
     return ranking.paths, ranking.reason
 
 
+def make_machine(role, offers, terms=HELLO, traits=None, chance=lambda: 0.0):
+    name, traits = "a" if role is Role.DIALLER else "b", traits or {"tcp": TCP, "rdma": RDMA}
+    contact = paths.Contact((tcp(2).address, 6800), None)
+    return PathMachine(
+        role, name, terms, traits, ranked, offers, chance, patience=20, contact=contact
+    )
+
+
 class Pair:
     """Stands for both drivers and the network. A probe on a `broken` path gets no answer."""
 
     def __init__(self, terms=HELLO, transports=(TCP, RDMA), broken=()):
         traits = {each.name: each for each in transports}
         offers = offer(1), offer(2)
-        self.a = PathMachine(Role.DIALLER, "a", terms, traits, ranked, offers)
-        self.b = PathMachine(Role.LISTENER, "b", terms, traits, ranked, offers[::-1])
+        self.a = make_machine(Role.DIALLER, offers, terms, traits)
+        self.b = make_machine(Role.LISTENER, offers[::-1], terms, traits)
         self.broken, self.mtu, self.peer_is_busy = set(broken), 4096, False
         self.now, self._agenda, self._order = 0.0, [], itertools.count()
         self.actions = {self.a: [], self.b: []}
@@ -87,6 +95,8 @@ class Pair:
                 self.later(self._deliver, control.encode(message), machine is self.a)
             case paths.StartProbe(number):
                 self._probes[number] = action
+                if action.redial:
+                    self.a.on_probe_begun(number, self.now)
                 if action.mtu:
                     self.a.on_token(number, "token")
                 else:
@@ -104,8 +114,6 @@ class Pair:
                 self._end_accepting(number)
             case paths.DropRail(number, reason):
                 self.lose(number, reason)
-            case paths.CloseLink(number):
-                self.later(self.lose, number)
 
     def _deliver(self, body, from_dialler):
         message = control.decode(body, from_dialler=from_dialler)
@@ -131,7 +139,8 @@ class Pair:
 
     def join(self, number, path, mtu):
         self.a.on_joined(number, path, mtu, self.now)
-        self.b.on_joined(number, Path(path.remote, path.local), mtu, self.now)
+        if number in self.a.table.rails():
+            self.b.on_joined(number, Path(path.remote, path.local), mtu, self.now)
 
     def lose(self, number, reason=RESET):
         for machine in self.a, self.b:
@@ -211,7 +220,7 @@ def test_a_probe_does_not_time_out_while_the_peer_is_busy():
 def test_another_incarnation_is_a_restart_only_if_the_known_one_is_silent(known_peer_answers):
     pair = Pair(broken=[roce(1, 1)]).run(0.5)
     pair.peer_is_busy = not known_peer_answers
-    pair.a.on_other_incarnation(2, replace(HELLO, incarnation=2), pair.now)
+    pair.a.on_other_incarnation(2, replace(HELLO, incarnation=2), None, pair.now)
     (outcome,) = pair.run(1.2).seen(paths.AbortAttempt | paths.EndConnection)
     assert outcome.reason.code == ("wrong_peer" if known_peer_answers else "peer_restarted")
 
@@ -235,7 +244,7 @@ def test_a_rail_is_drained_while_either_end_names_it_even_after_it_rejoins():
 
 @pytest.mark.parametrize(
     ("number", "expected"),
-    [(9, [paths.DropRail, paths.AddRail]), (0, [paths.CloseLink]), (1, [paths.CloseLink])],
+    [(9, [paths.DropRail, paths.AddRail]), (0, []), (1, [])],
 )
 def test_of_two_rails_on_a_path_the_listener_keeps_the_newer(number, expected):
     listener = Pair().run(1).b

@@ -11,7 +11,7 @@ import trio
 import messenger
 from messenger import rpc
 
-from ..support import simulated
+from ..support import simulated, undecodable
 from .rig import MIB, Sample, connected, served
 
 
@@ -31,7 +31,7 @@ async def test_every_keyword_is_passed_on(fabric):
         ("blob", [1, 2], "TypeError", "argument"),
         ("later", [1, 2, 3], "TypeError", "argument"),
         ("count", [], "TypeError", "client.stream"),
-        ("echo", [{(1, 2): 3}], "DecodeError", "decode"),
+        ("echo", [undecodable()], "DecodeError", "decode"),
         ("odd", [], "EncodeError", "object"),
         ("odd_later", [], "EncodeError", "object"),
         ("grouped", [], "KeyError", "inner"),

@@ -188,6 +188,7 @@ class ByCm(Pending):
         link.cm_watcher = trio.CancelScope()
         self._nursery.start_soon(self._watch, fd, name=f"rdma_cm events of {link.local.device}")
 
+    @trio.lowlevel.enable_ki_protection
     async def _watch(self, fd: int) -> None:
         """A card need not flush anything when its connection ends."""
         link = self._link

@@ -77,6 +77,7 @@ class Device:
                 self._lose(f"has stopped working: {error.reason.detail}")
             raise LinkError(self.handle.closed or error.reason) from None
 
+    @trio.lowlevel.enable_ki_protection
     async def watch(self) -> None:
         with self._watchers:
             async with trio.open_nursery() as nursery:
@@ -88,6 +89,7 @@ class Device:
             self.close(_reasons.device_lost(self.name, how))
             self._on_change()
 
+    @trio.lowlevel.enable_ki_protection
     async def _watch_list(self) -> None:
         try:
             listed = True
@@ -98,6 +100,7 @@ class Device:
             return
         self._lose("is being removed")
 
+    @trio.lowlevel.enable_ki_protection
     async def _watch_events(self) -> None:
         event = ffi.new("struct msgr_event *")
         while not self.handle.closed:

@@ -58,6 +58,7 @@ class Handle:
         except RuntimeError:  # the nursery has ended
             self._leave()
 
+    @trio.lowlevel.enable_ki_protection
     async def _leave_in_thread(self) -> None:
         with trio.CancelScope(relative_deadline=_FREE_TIMEOUT, shield=True):
             # With a limiter of its own it starts at once, and so cannot be cancelled unstarted.

@@ -1,0 +1,52 @@
+"""Keeps Ctrl-C out of our code.
+
+Python raises KeyboardInterrupt between any two bytecodes. Under a protected function, trio holds it
+back for the main task's next checkpoint, where it arrives as a cancellation would. So every way in
+is protected: the public calls, and the top of each task. It costs nothing until a signal comes.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from trio.lowlevel import enable_ki_protection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def protected(cls: type[T]) -> type[T]:
+    """Protect every method of a class that runs none of the user's handlers."""
+    for member in vars(cls).values():
+        if inspect.isfunction(function := getattr(member, "__func__", member)):
+            enable_ki_protection(function)
+    return cls
+
+
+@protected
+class _ProtectedContext(Generic[T]):
+    def __init__(self, context: AbstractAsyncContextManager[T]) -> None:
+        self._context = context
+
+    async def __aenter__(self) -> T:
+        return await self._context.__aenter__()
+
+    async def __aexit__(self, *exc_info: Any) -> bool | None:
+        return await self._context.__aexit__(*exc_info)
+
+
+def protected_context(
+    function: Callable[P, AsyncIterator[T]],
+) -> Callable[P, AbstractAsyncContextManager[T]]:
+    """As `asynccontextmanager`. Entering and leaving are protected, and the body is not."""
+    make = asynccontextmanager(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> AbstractAsyncContextManager[T]:
+        return _ProtectedContext(make(*args, **kwargs))
+
+    return wrapper

@@ -1,0 +1,41 @@
+"""Tells a peer that has restarted from another replica that answers in its place.
+
+Behind a name with several addresses, or a balancer, both look like a new incarnation. Only one that
+listens where the peer did proves that the peer has gone. In doubt it is taken for a replica, since
+that costs a wait, and the other mistake costs messages.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..handshake import Place
+from ..offer import Offer
+
+
+@dataclass(frozen=True, slots=True)
+class Contact:
+    """Where a dialled link led."""
+
+    reached: tuple[str, int]
+    """The address and port that were dialled, which may be a balancer's."""
+    place: Place | None
+    """Where the listener says that it accepted it. Release 1 does not say."""
+
+
+def is_same_place(
+    first: Contact, now: Contact, offer: Offer, ports: Mapping[str, int], *, is_known_path: bool
+) -> bool:
+    """Whether `now` led to where the peer of `first` listened, with that offer and those ports.
+
+    `is_known_path` says that the peer has answered at this very address before.
+    """
+    address, port = now.reached
+    if is_known_path and ports.get(address) == port:  # a new container has a new host name
+        return True
+    if first.place and now.place:
+        offered = ports.get(now.place.address) == now.place.port
+        return now.place == first.place or (offered and now.place.host == first.place.host)
+    is_own = not offer.addresses or address in offer.addresses
+    return ports.get(address) == port or (now.reached == first.reached and is_own)
