@@ -44,6 +44,9 @@ class Reason:
         raise ProtocolError("the peer sent a malformed reason")
 
 
+NO_MEMORY = Reason(
+    "no_memory", "the process ran out of memory", "Give it more, or lower max_message_size."
+)
 _MAX_TEXT = 2000
 
 

@@ -45,19 +45,22 @@ async def watchdog():
     raise AssertionError("the test is stuck")
 
 
+def run_watched(fabric, test, *args, **fixtures):
+    async def main():
+        async with open_background() as nursery:
+            nursery.start_soon(watchdog)
+            await test(fabric, *args, **fixtures)
+
+    fabric.run(main)
+
+
 def simulated(test=None, **options):
     """Run an async test in virtual time, and give it the fabric as its first argument."""
     if test is None:
         return functools.partial(simulated, **options)
 
     def run(**fixtures):
-        async def main():
-            async with open_background() as nursery:
-                nursery.start_soon(watchdog)
-                await test(fabric, **fixtures)
-
-        fabric = Fabric(**options)
-        fabric.run(main)
+        run_watched(Fabric(**options), test, **fixtures)
 
     signature = inspect.signature(test)
     run.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])

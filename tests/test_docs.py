@@ -7,6 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import messenger
+from messenger._runtime.tasks import open_background
+
+from .support import transfer
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 PROGRAMS = {
@@ -27,6 +32,20 @@ def test_a_program_runs(name, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAMS[name])
     done = python("program.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+
+
+async def test_the_tutorial_s_server_outlives_a_peer_that_opens_no_channel():
+    names = {}
+    exec(PROGRAMS["tutorial-0"].replace("trio.run(main)", ""), names)
+    async with (
+        messenger.open_messenger("server", listen="127.0.0.1:0") as server,
+        messenger.open_messenger("client") as client,
+        open_background() as nursery,
+    ):
+        nursery.start_soon(names["serve"], server)
+        await (await client.connect(server.address)).aclose()
+        channel = await (await client.connect(server.address)).open_channel("echo")
+        await transfer(channel, channel, [b"still there"])
 
 
 def test_a_user_s_programs_pass_strict_type_checks(tmp_path):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import messenger
 from messenger.testing import Fabric, strategies
 
+from .conditions import CONDITIONS, in_each_condition
 from .support import KIB, MIB, SECRET, active, connected, mixed, noise, rails, simulated, transfer
 
 TCP = {"networks": ["tcp"] * 2, "bandwidth": 125e6}
@@ -37,8 +38,8 @@ async def longest_pause(link, seconds, message):
     return max(longest, trio.current_time() - last)
 
 
-@simulated
-async def test_traffic_goes_rdma_then_tcp_then_rdma(fabric, caplog):
+@in_each_condition()
+async def test_traffic_goes_rdma_then_tcp_then_rdma(fabric, turn, caplog):
     async with connected(fabric) as link:
         await active(link.ab, "rdma", 2)
         await active(link.ba, "rdma", 2)
@@ -58,7 +59,7 @@ async def test_traffic_goes_rdma_then_tcp_then_rdma(fabric, caplog):
         lines = [line for line in caplog.messages if line.startswith("a: RDMA rail to b (sim2")]
         assert sum("worked, then stopped" in line for line in lines) == 1
         fabric.heal()
-        with trio.fail_after(3):
+        with trio.fail_after(3 + 40 * turn):
             await active(link.ab, "rdma", 2)
         assert {rail.reason.code for rail in rails(link.ab, "rdma", "active")} == {"returned"}
         before = sent(link.ab, "tcp")
@@ -89,24 +90,24 @@ async def test_a_fault_pauses_delivery_briefly(fabric, fault, pause, host, size)
 
 
 @pytest.mark.parametrize("direction", ["in", "out", "both"])
-@simulated(**TCP)
-async def test_silent_loss_is_found_while_idle_and_the_rail_returns(fabric, direction):
+@in_each_condition(**TCP)
+async def test_silent_loss_is_found_while_idle_and_the_rail_returns(fabric, turn, direction):
     async with connected(fabric) as link:
         await active(link.ba, "tcp", 2)
         events = link.ba.rail_events()
         fabric.host("a").cards[1].blackhole(direction)
-        with trio.fail_after(5):
+        with trio.fail_after(5 + 40 * turn):
             while (event := await anext(events)).rail.state != "down":
                 pass
         assert (event.peer.name, event.rail.netdev, event.rail.step) == ("a", "eth1", "traffic")
         await trio.sleep(100)
         fabric.heal()
-        with trio.fail_after(3):
+        with trio.fail_after(3 + 40 * turn):
             await active(link.ab, "tcp", 2)
 
 
-@simulated(**TCP)
-async def test_the_dialler_returns_by_any_address_that_it_has_learned(fabric):
+@in_each_condition(**TCP)
+async def test_the_dialler_returns_by_any_address_that_it_has_learned(fabric, turn):
     async with connected(fabric) as link:
         await active(link.ab, "tcp", 2)
         first, second = fabric.host("b").cards
@@ -117,7 +118,7 @@ async def test_the_dialler_returns_by_any_address_that_it_has_learned(fabric):
         await link.y.send(b"back")
         await trio.sleep(45)
         second.heal()
-        with trio.fail_after(3):
+        with trio.fail_after(3 + 40 * turn):
             assert (await link.y.receive(), await link.x.receive()) == (b"there", b"back")
 
 
@@ -175,10 +176,10 @@ async def test_the_cause_replaces_a_symptom_that_came_first(fabric, host):
         assert cause.code == "link_down"
 
 
-@simulated
-async def test_a_peer_that_is_silent_for_ten_seconds_is_not_dead(fabric):
+@in_each_condition()
+async def test_a_peer_that_is_silent_for_ten_seconds_is_not_dead(fabric, turn):
     async with connected(fabric, reconnect_timeout=0) as link:
-        await trio.sleep(1)
+        await trio.sleep(1 + 40 * turn)
         events = link.ab.rail_events()
         for card in fabric.host("b").cards:
             card.stall()
@@ -219,8 +220,8 @@ async def test_no_reconnect_timeout_means_lossy(fabric):
             await link.x.receive()
 
 
-@simulated
-async def test_a_peer_that_restarts_is_known_at_once(fabric):
+@in_each_condition()
+async def test_a_peer_that_restarts_is_known_at_once(fabric, turn):
     async def daemon(task_status):
         async with fabric.host("b").open_messenger("b", listen="0.0.0.0:1"):
             task_status.started()
@@ -229,30 +230,35 @@ async def test_a_peer_that_restarts_is_known_at_once(fabric):
     async with trio.open_nursery() as nursery, fabric.host("a").open_messenger("a") as a:
         await nursery.start(daemon)
         channel = await (await a.connect("b:1")).open_channel("data")
-        await trio.sleep(1)
+        await trio.sleep(1 + 40 * turn)
         fabric.host("b").restart()
         await nursery.start(daemon)
         await channel.send(b"in doubt")
-        with trio.fail_after(2), pytest.raises(messenger.PeerRestarted) as caught:
+        with trio.fail_after(2 + 40 * turn), pytest.raises(messenger.PeerRestarted) as caught:
             await channel.flush()
         assert caught.value.in_doubt == 1
         nursery.cancel_scope.cancel()
 
 
-@simulated
-async def test_a_peer_that_has_given_up_says_so(fabric):
+@in_each_condition()
+async def test_a_peer_that_has_given_up_says_so(fabric, turn):
     async with connected(fabric, b={"reconnect_timeout": 1}) as link:
         for card in fabric.host("b").cards:
             card.cut()
         await link.ba.wait_closed()
         fabric.heal()
-        with trio.fail_after(5):
+        with trio.fail_after(5 + 40 * turn):
             assert (await link.ab.wait_closed()).code == "unknown_connection"
 
 
 @settings(max_examples=60)
-@given(strategies.fault_schedules(["a", "b"], seconds=3), st.booleans(), st.integers(0, 3))
-def test_no_schedule_of_faults_loses_a_message(faults, encrypt, seed):
+@given(
+    strategies.fault_schedules(["a", "b"], seconds=3),
+    st.booleans(),
+    st.integers(0, 3),
+    st.sampled_from(list(CONDITIONS.values())),
+)
+def test_no_schedule_of_faults_loses_a_message(faults, encrypt, seed, conditions):
     async def talk(sender, receiver):
         for _ in range(12):
             await transfer(sender, receiver, mixed(4, 600 * KIB))
@@ -260,7 +266,7 @@ def test_no_schedule_of_faults_loses_a_message(faults, encrypt, seed):
 
     async def main():
         async with connected(fabric, secret=SECRET, encrypt=encrypt, window=MIB) as link:
-            with trio.fail_after(60):
+            with trio.fail_after(60 + 300 * conditions.turn):
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(fabric.play, faults)
                     nursery.start_soon(talk, link.x, link.y)
@@ -268,7 +274,7 @@ def test_no_schedule_of_faults_loses_a_message(faults, encrypt, seed):
                 await active(link.ab, "rdma", 2)
         assert not any(card._nic.links for name in "ab" for card in fabric.host(name).cards)
 
-    fabric = Fabric(seed, bandwidth=10e6)
+    fabric = conditions.fabric(seed, bandwidth=10e6)
     fabric.run(main)
 
 

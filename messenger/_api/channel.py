@@ -4,7 +4,7 @@
 Each commits with no await between the test and the change, and any yield after that is shielded, so
 a cancellation never splits one.
 
-A call that raises releases its views of the caller's memory, which the traceback would keep alive.
+A call releases its views of the caller's memory, since a traceback may keep its frames alive.
 One that meets an exception that is none of ours ends the connection, in `_contain`.
 """
 
@@ -106,14 +106,16 @@ class Channel(trio.abc.Channel[Any]):
                 or self._senders.first
                 or not self._core.try_send(self._number, value, kind, 0)
             ):
-                await self._send_in_turn(value, kind)
+                try:
+                    await self._send_in_turn(value, kind)
+                finally:
+                    release(value)
             elif not self._driver.flush_is_due:
                 self._driver.on_queued()
             time_slice = self._slice
             if time_slice.clock() > time_slice.ends:
                 await time_slice.yield_now()
-        except BaseException as error:
-            release(value)
+        except Exception as error:
             self._contain(error)
             raise
 
@@ -132,7 +134,7 @@ class Channel(trio.abc.Channel[Any]):
         size = len(buffer) if size is None else size
         view, tag = memoryview(buffer)[:size], 0
         try:
-            tag = regions.begin_send(buffer, buffer._regions, released)
+            tag = regions.begin_send(buffer, view, buffer._regions, released)
             await self._send_in_turn([view], RAW, tag)
             if size <= self._core.max_inline:
                 regions.end_send(tag)
@@ -240,12 +242,13 @@ class Channel(trio.abc.Channel[Any]):
                     message = self._try_receive()
             if message is None:
                 message = await self._receive_in_turn()
-            try:
-                value = self._codec.decode(message) if type(message) is tuple else message
-            except MemoryError:
-                assert isinstance(message, tuple)
-                core.put_back(self._number, message)
-                raise OutOfMemory("the next message does not fit once it is unpacked") from None
+            value: Any = message
+            if type(message) is tuple:
+                try:
+                    value = self._codec.decode(message)
+                except MemoryError:
+                    core.put_back(self._number, message)
+                    raise OutOfMemory("the next message does not fit once it is unpacked") from None
             time_slice = self._slice
             if time_slice.clock() > time_slice.ends:
                 await time_slice.yield_now()
@@ -268,9 +271,9 @@ class Channel(trio.abc.Channel[Any]):
         await checkpoint_if_cancelled()
         view = writable_view(buffer)
         try:
-            return await self._receive_into(view)
-        except BaseException as error:
-            view.release()
+            with view:
+                return await self._receive_into(view)
+        except Exception as error:
             self._contain(error, receiving=True)
             raise
 

@@ -132,9 +132,10 @@ class ConnectionTable:
         except BaseException:
             if connection:
                 connection._driver.abort("it never became usable")
-            if handshake and not (connection and handshake.is_rail):
-                handshake.link.close()
             raise
+        finally:
+            if handshake:
+                handshake.close_unless_rail()
         detail = f"{address} did not answer within {timeout:g} s"
         remedy = "Check the address, and that a messenger listens there, or raise connect_timeout."
         raise ConnectError(Reason("connect_timeout", detail, remedy))

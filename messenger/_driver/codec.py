@@ -23,7 +23,7 @@ from .._errors import DecodeError, EncodeError
 from ..protocols import features
 from ..protocols.frames import MAX_INLINE, MAX_PARTS, PACKED, RAW
 from ..protocols.handshake import Hello
-from .views import flat_view
+from .views import flat_view, release
 
 _PART = 127  # then 1 and a part's number, or 0 and the user's own extension 127
 _PACKABLE = (dict, list, tuple, int, str, float, type(None), msgpack.Timestamp)
@@ -77,7 +77,11 @@ class Codec:
             view = self._view(message)
             return [view] if len(view) > MAX_INLINE else view.tobytes(), RAW
         parts: list[memoryview] = []
-        data = self._packed(self._lift(message, parts, escape=True))
+        try:
+            data = self._packed(self._lift(message, parts, escape=True))
+        except BaseException:
+            release(parts)
+            raise
         if parts:
             return [memoryview(data), *parts], PACKED
         return self._packed(self._lift(message, parts, escape=False)), PACKED

@@ -39,7 +39,7 @@ from ..protocols.connection import (
     SourceReleased,
     Timeouts,
 )
-from ..protocols.errors import ProtocolError, Reason
+from ..protocols.errors import NO_MEMORY, ProtocolError, Reason
 from ..protocols.handshake import Hello
 from ..protocols.records import Cipher
 from ..protocols.transport import Traits
@@ -51,9 +51,6 @@ from .waiters import Waiters
 
 _DEAD_PEER_GRACE = 5.0
 _MAX_FAILURES = 8  # a fault in ending itself would otherwise recur for ever
-_NO_MEMORY = Reason(
-    "no_memory", "this process ran out of memory", "Give it more, or lower max_message_size."
-)
 
 PathEvent: TypeAlias = RailsChanged | RailDropped | ControlReceived | Ended
 OwnerEvent: TypeAlias = ChannelOpened | ChannelFinished | PathEvent
@@ -288,7 +285,7 @@ class ConnectionDriver:
         if isinstance(error, ProtocolError):
             reason = Reason("protocol_error", str(error), "Check that both ends are up to date.")
         elif isinstance(error, MemoryError):
-            reason = _NO_MEMORY
+            reason = NO_MEMORY
         else:
             log.error("%s: a connection failed", self.runtime.name, exc_info=error)
             reason = Reason("internal_error", repr(error), "Please report this, with the log.")

@@ -41,6 +41,7 @@ class RegionCache:
 @dataclass(frozen=True, slots=True)
 class _ZeroCopySend:
     memory: mmap.mmap
+    view: memoryview
     cache: RegionCache
     released: trio.Event
 
@@ -87,16 +88,19 @@ class RegionTable:
                 region.close()
         self._sources.pop(source, None)
 
-    def begin_send(self, memory: mmap.mmap, cache: RegionCache, released: trio.Event) -> int:
+    def begin_send(
+        self, memory: mmap.mmap, view: memoryview, cache: RegionCache, released: trio.Event
+    ) -> int:
         """Hold a `Buffer` open until `end_send`, and return the tag for its message."""
         self._tags += 1
-        self._sends[self._tags] = _ZeroCopySend(memory, cache, released)
+        self._sends[self._tags] = _ZeroCopySend(memory, view, cache, released)
         cache.sends.add(released)
         return self._tags
 
     def end_send(self, tag: int) -> None:
         """Safe twice."""
         if send := self._sends.get(tag):
+            send.view.release()
             send.released.set()
             send.cache.sends.discard(send.released)
             del self._sends[tag]

@@ -113,7 +113,8 @@ class PathDriver:
 
     def _carry_out(self, joined: LinkHandshake | None = None) -> None:
         while action := self._machine.next_action():
-            self._do(action, joined)
+            if not self._core.reason:
+                self._do(action, joined)
         self._runtime.timer.set(self._tick, self._machine.deadline, self._driver.fail)
 
     def _do(self, action: Action, joined: LinkHandshake | None) -> None:
@@ -148,8 +149,6 @@ class PathDriver:
                 core.end(reason, now)
 
     def _add_rail(self, action: AddRail, joined: LinkHandshake) -> None:
-        if self._core.reason:
-            return
         number, path = action.number, action.path
         traits = self._runtime.traits[path.transport]
         if path.warning and not traits.remote_write:  # its own reason is why RDMA is not in use
@@ -218,9 +217,12 @@ class PathDriver:
             failure = diagnosis = _reason_of(error)
             is_authentic = isinstance(error, Refused) and error.authentic
         else:
-            del self._probes[order.number]
-            path = order.path or self._dialled_path(handshake)
-            self._on_joined(order.number, path, order.mtu, handshake)
+            try:
+                del self._probes[order.number]
+                path = order.path or self._dialled_path(handshake)
+                self._on_joined(order.number, path, order.mtu, handshake)
+            finally:
+                handshake.close_unless_rail()
             if handshake.is_rail:
                 # Spares would only add to the load, unless they do better than waiting does.
                 self._release(Redial.AGAIN, order.redial or Redial.AGAIN)
@@ -253,12 +255,16 @@ class PathDriver:
             failure = error.reason
         except ProtocolError:
             pass  # the dialler's probe fails too, and it says why
-        del self._accepting[order.number]
-        self._machine.on_attempt_ended(order.number, failure)
-        if handshake:
-            self._on_joined(order.number, order.path, order.mtu, handshake)
-        else:
-            self._act()
+        try:
+            del self._accepting[order.number]
+            self._machine.on_attempt_ended(order.number, failure)
+            if handshake:
+                self._on_joined(order.number, order.path, order.mtu, handshake)
+            else:
+                self._act()
+        finally:
+            if handshake:
+                handshake.close_unless_rail()
 
     async def join(self, handshake: LinkHandshake, request: JoinRequest) -> None:
         """Finish the handshake of a further rail that the peer has dialled."""
@@ -309,8 +315,6 @@ class PathDriver:
             self._act(link)
         except Exception as error:  # this may be a task that serves many connections
             self._driver.fail(error)
-        if not link.is_rail:
-            link.link.close()
 
     # The host's events
 

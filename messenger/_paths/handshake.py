@@ -34,6 +34,10 @@ class LinkHandshake:
         """The start of the first record, if that has been read."""
         self.is_rail = False
 
+    def close_unless_rail(self) -> None:
+        if not self.is_rail:
+            self.link.close()
+
     def contact(self) -> Contact | None:
         """Where a link that we dialled has led, after `begin`."""
         if not isinstance(self.link, StreamLink):

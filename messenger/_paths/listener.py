@@ -12,14 +12,14 @@ import trio
 from .._log import log
 from .._runtime.runtime import Runtime
 from ..fabric.address import Address
-from ..protocols.errors import ProtocolError, Reason
+from ..protocols.errors import NO_MEMORY, ProtocolError, Reason
 from ..protocols.handshake import Refused, refusal
 from ..protocols.offer import Offer
 from ..transports.link import LinkError, LinkListener, StreamLink
 from .handshake import LinkHandshake
 
 Answer: TypeAlias = Callable[[LinkHandshake, dict[str, Any], bool], Awaitable[None]]
-"""Answers a request, and keeps its link unless it raises. It is told if this is the main socket."""
+"""Answers a request, and may make a rail of its link. It is told if this is the main socket."""
 _POLL = 0.005
 _PATIENCE = 600  # polls, and not seconds, since on a busy loop a handshake is as slow as a poll
 
@@ -146,28 +146,28 @@ class Listener:
         return bool(links)
 
     async def _shake_hands(self, link: StreamLink, attempt: _Attempt, main: bool) -> None:
-        runtime, name, source, done = self._runtime, self._runtime.name, link.remote[0], False
+        runtime, name, source = self._runtime, self._runtime.name, link.remote[0]
         try:
             handshake = attempt.handshake = LinkHandshake(runtime, link, runtime.keys)
             with attempt.scope as scope:
                 scope.relative_deadline = runtime.settings.handshake_timeout
                 request = await handshake.receive_request()
                 scope.relative_deadline, self._polls = runtime.settings.handshake_timeout, 0
-                await self._answer(handshake, request, main)
-                done = True
-            if not done:
-                raise refusal("handshake_timeout")
+                return await self._answer(handshake, request, main)
+            raise refusal("handshake_timeout")
         except ProtocolError as error:
             handshake.send_refusal(error)
             malformed = Reason("protocol_error", str(error))
             self._log(source, error.reason if isinstance(error, Refused) else malformed)
         except LinkError as error:
             log.debug("%s: %s left a handshake: %s", name, source, error)
+        except MemoryError:
+            self._log(source, NO_MEMORY)
         except Exception:
             log.exception("%s: a handshake with %s failed", name, source)
         finally:
             self._handshakes.pop(link, None)
-            if not done:
+            if not (attempt.handshake and attempt.handshake.is_rail):
                 link.close()
 
     def _log(self, who: str, reason: Reason) -> None:

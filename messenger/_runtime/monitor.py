@@ -107,15 +107,23 @@ class HostMonitor:
     async def _run(self) -> None:
         await self._nursery.start(self._platform.watch, self.suspect)
         while True:
-            began, scanned = trio.current_time(), self._scanned
-            self._stale, self._scanned = trio.Event(), trio.Event()
+            try:
+                await self._scan_and_wait()
+            except MemoryError:
+                await trio.sleep(_SETTLE)
+
+    async def _scan_and_wait(self) -> None:
+        began, scanned = trio.current_time(), self._scanned
+        self._stale, self._scanned = trio.Event(), trio.Event()
+        try:
             again = await self._scan()
+        finally:
             scanned.set()
-            self._ready.set()
-            # A host whose interfaces churn must not spend all its time on this.
-            await trio.sleep(min(2 * (trio.current_time() - began), _SETTLE))
-            with trio.move_on_after(again):
-                await self._stale.wait()
+        self._ready.set()
+        # A host whose interfaces churn must not spend all its time on this.
+        await trio.sleep(min(2 * (trio.current_time() - began), _SETTLE))
+        with trio.move_on_after(again):
+            await self._stale.wait()
 
     async def _scan(self) -> float:
         """Return how soon to look again even if nothing says so."""

@@ -76,11 +76,7 @@ class Runtime:
 
     def start_soon(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
         """Run it until the messenger closes. An exception from it would end the messenger."""
-        self._nursery.start_soon(self._run, job, args, name=job)
-
-    @enable_ki_protection
-    async def _run(self, job: Callable[..., Awaitable[None]], args: tuple[object, ...]) -> None:
-        await self.platform.schedule(job(*args))
+        self._nursery.start_soon(_run, self.platform.schedule(job(*args)), name=job)
 
     def chance(self) -> float:
         """A random number from 0 up to 1."""
@@ -100,3 +96,8 @@ class Runtime:
             self.events.close()
             for transport in self.negotiated.values():
                 transport.close()
+
+
+@enable_ki_protection
+async def _run(task: Awaitable[None]) -> None:
+    await task

@@ -26,6 +26,7 @@ class Loop:
                 request = steps.send(outcome)
             except StopIteration:
                 return
+            outcome = None  # an exception in it would keep the frames of whoever woke the task
             outcome = yield request
 
     async def _next_pass(self) -> None:

@@ -480,13 +480,18 @@ class PathMachine:
                 rivals = (rival for other, rival in better if other.conflicts(path))
                 due = max([due, *(rival.preferred_until(self._step_time) for rival in rivals)])
                 better.append((path, retry))
-            twin = retry if path or self._own_path() else self._retry(self._dialled)
-            if retry.probing_since is not None or twin.probing_since is not None:
+            if retry.probing_since is not None or (not path and self._waits_for_pair(better)):
                 continue
             if due > now:
                 self._next_review = min(self._next_review, due)
             elif len(self._probes) + len(live) < MAX_RAILS:
                 self._start_probe(path, retry, now)
+
+    def _waits_for_pair(self, wanted: list[tuple[Path, RetryState]]) -> bool:
+        """The user's address is dialled only once the pair that it last led to has failed."""
+        key = self._dialled and self._dialled.key
+        pairs = (retry for path, retry in wanted if path.key == key)
+        return any(retry.probing_since is not None or not retry.failures for retry in pairs)
 
     def _wanted(self, live: list[Path]) -> list[Path | None]:
         for path in self._ranked:
