@@ -106,9 +106,10 @@ async def test_messages_in_fragments_keep_their_order_through_a_reset(fabric):
     parts = {"a": noise(100 * KIB), "b": [noise(64 * KIB + 1, 1), "text"]}
     messages = [parts, b"small", noise(128 * KIB), noise(3 * MIB), noise(900 * KIB)] * 4
     async with connected(fabric, window=2 * MIB, secret=SECRET) as link:
-        await link.x.send(noise(MIB))
-        with trio.fail_after(0.03):  # so it needed no grant
-            assert await link.y.receive_into(bytearray(MIB)) == MIB
+        await trio.sleep(1)
+        await link.x.send(noise(200 * KIB))
+        with trio.fail_after(0.025):  # so it needed no grant
+            assert await link.y.receive_into(bytearray(MIB)) == 200 * KIB
         async with trio.open_nursery() as nursery:
             nursery.start_soon(transfer, link.x, link.y, messages)
             for card in fabric.host("a").cards * 3:

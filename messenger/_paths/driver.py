@@ -64,7 +64,7 @@ class PathDriver:
             _rank,
             agreement.offers,
             runtime.chance,
-            patience=runtime.settings.peer_timeout,
+            patience=runtime.settings.reconnect_timeout,
             contact=dialled.contact if dialled else None,
             ports=dialled.ports if dialled else None,
             rtt=dialled.rtt if dialled else 0.0,

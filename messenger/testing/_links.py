@@ -233,16 +233,21 @@ class SimulatedLink(Link):
             finally:
                 self._waiters.remove(scope)
 
+    def _is_readable(self) -> bool:
+        return bool(self._arrived or self._ended or self._failure)
+
     async def wait_readable(self) -> None:
-        await trio.lowlevel.checkpoint()
         self.settle()
-        while not (self._arrived or self._ended or self._failure):
+        if self._is_readable():  # either way it takes one pass of the scheduler, as a socket does
+            await trio.lowlevel.checkpoint()
+        while not self._is_readable():
             await self._wait(self._next_arrival())
             self.settle()
 
     async def wait_writable(self) -> None:
         await trio.lowlevel.checkpoint()
-        while self.peer._held >= _CAPACITY and not self._failure:
+        # As in a kernel, a little room is not enough. It would cut the stream ever finer.
+        while self.peer._held > _CAPACITY * 3 // 4 and not self._failure:
             await self._wait(math.inf)
             self.settle()
 

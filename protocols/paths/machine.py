@@ -101,7 +101,7 @@ class PathMachine:
     ) -> None:
         """`offers` are ours and the peer's, and `chance` draws a number from 0 to 1.
 
-        `patience` is how long a busy peer may keep silent. A dialler has the rest from its first
+        `patience` is how long a redial waits for a busy peer. A dialler has the rest from its first
         rail.
         """
         self._is_dialler, self._name, self._terms = role is Role.DIALLER, name, terms
