@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import tempfile
 
 import pytest
@@ -29,6 +30,14 @@ def _own_environment(monkeypatch, _status_dir):
 def _status_dir():
     with tempfile.TemporaryDirectory() as folder:
         yield folder
+
+
+@pytest.fixture
+def ctrl_c():
+    """trio takes over the signal only from Python's own handler, which a background job lacks."""
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, former)
 
 
 @pytest.fixture(scope="session")

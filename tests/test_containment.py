@@ -177,3 +177,29 @@ async def test_a_bug_in_one_connection_s_work_ends_only_that(fabric, monkeypatch
         await transfer(other, its_peer, [b"unharmed"])
         assert isinstance(logged[0]["exc_info"], KeyError)
         assert len(link.a.statistics().connections) == len(link.b.statistics().connections) == 1
+
+
+@simulated
+async def test_ctrl_c_is_held_back_in_the_layers_and_not_in_their_handlers(fabric, monkeypatch):
+    def note(where):
+        seen.setdefault(where, set()).add(trio.lowlevel.currently_ki_protected())
+
+    async def later(*_):
+        note("handler")
+
+    seen, service = {}, rpc.Service()
+    service.method(lambda: note("handler"), name="plain")
+    service.method(later)
+    for owner, name in (Codec, "decode"), (WaitQueue, "wake"):
+        fail_for(monkeypatch, owner, name, lambda *_: note("ours"), None)
+    async with connected(fabric) as link, open_background() as nursery:
+        await nursery.start(rpc.serve, link.ba, service)
+        async with rpc.open_client(link.ab) as client:
+            await client.call("plain")
+            await client.call("later")
+    async with open_cluster(fabric) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b")
+        b.after_note = later
+        await a.send("b", Note(1))
+        await a.flush("b")
+    assert seen == {"ours": {True}, "handler": {False}}

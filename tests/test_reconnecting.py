@@ -11,6 +11,7 @@ import trio
 import messenger
 from messenger._paths.handshake import LinkHandshake
 from messenger._runtime.tasks import open_background
+from messenger.transports.tcp import Tcp
 
 from .conditions import in_each_condition
 from .support import KIB, active, connected, noise, rails, simulated, transfer
@@ -78,6 +79,25 @@ async def test_a_translated_address_does_not_fight_the_pair_behind_it(fabric, tu
         fabric.host("a").cards[0].reset()
         await trio.sleep(20)
         assert losses(events) == 1 and len(rails(link.ab, state="active")) == 1
+
+
+@simulated(**ONE)
+async def test_nor_does_a_proxy_on_the_dialler_s_own_host(fabric):
+    async def via(address):
+        return "192.0.2.1:80"
+
+    async def through_proxy(address, port, via=None):
+        link = await dial(address, port, via)
+        if port == 80:
+            link.local = "192.0.2.1", 0
+        return link
+
+    transport = fabric.host("a")._platform.dialled
+    dials = record_dials(fabric.host("a"), lambda *to: ("b", 6800) if to[1] == 80 else to)
+    dial, transport.dial = transport.dial, through_proxy
+    async with connected(fabric, via=via):
+        await trio.sleep(60)
+        assert len(dials) == 1
 
 
 @in_each_condition(networks=["tcp", "rdma"])
@@ -229,6 +249,51 @@ async def test_a_redial_that_is_swallowed_does_not_hold_up_the_next(fabric):
         record_dials(fabric.host("a"), lambda *to: next(turns, to))
         fabric.host("a").cards[0].reset()
         await transfer(link.x, link.y, [b"through"])
+
+
+@simulated(**ONE)
+async def test_a_crowd_returns_by_the_user_s_address_while_its_pair_is_filtered(fabric):
+    async def filtered(address, port, via=None):
+        if port != 80:
+            await trio.sleep_forever()
+        return await dial(address, port, via)
+
+    target, transport = ["b", 6800], fabric.host("a")._platform.dialled
+    async with connected(fabric, reconnect_timeout=10) as link:
+        await link.ab.aclose()
+        record_dials(fabric.host("a"), lambda *_: target)
+        dial, transport.dial = transport.dial, filtered
+        crowd = await connect_all(link.a, "192.0.2.1:80", 300)
+        await trio.sleep(1)
+        target[1] = 9
+        fabric.host("a").cards[0].reset()
+        await trio.sleep(3)
+        target[1] = 6800
+        with trio.fail_after(2):
+            await all_back(crowd)
+
+
+@simulated(**ONE)
+async def test_a_dialler_that_gave_up_waiting_for_the_backlog_takes_no_place_in_it(fabric):
+    async def give_up():
+        with trio.move_on_after(0.1):
+            await link.a.connect("b:6800")
+
+    async with connected(fabric, b={"backlog": 2}) as link, open_background() as nursery:
+        for _ in range(10):
+            nursery.start_soon(give_up)
+        await trio.sleep(0.2)
+        nursery.start_soon(accept_all, link.b)
+        await trio.sleep(1)
+        assert len(link.b.statistics().connections) == 3
+        await link.a.connect("b:6800")
+
+
+async def test_a_listener_may_close_just_as_a_peer_connects():
+    listener = await Tcp.listen("127.0.0.1", 0)
+    listener.close()  # as if its task had been woken, and had yet to run
+    with pytest.raises(trio.ClosedResourceError):
+        await listener.accept()
 
 
 # Replicas

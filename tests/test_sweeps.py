@@ -2,8 +2,7 @@
 
 import logging
 import os
-import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 import pytest
@@ -135,15 +134,41 @@ def test_each_allocation_can_fail(name):
     assert sweep.interrupted > 1000
 
 
-@pytest.fixture
-def _ctrl_c():
-    """trio takes over the signal only from Python's own handler."""
-    former = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, former)
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_each_allocation_of_connecting_can_fail():
+    async def accept_all(b):
+        while True:
+            accepted.append(await story.repeat(b.accept))
+
+    async def main():
+        async with (
+            fabric.host("b").open_messenger("b", listen="0.0.0.0:1", **QUIET) as b,
+            fabric.host("a").open_messenger("a", **QUIET) as a,
+            open_background() as nursery,
+        ):
+            nursery.start_soon(accept_all, b)
+            await (await a.connect("b:1")).aclose()
+            while sweep:
+                with sweep.run(), trio.fail_after(10):
+                    connection = await story.repeat(a.connect, "b:1")
+                    await trio.sleep(0.01)
+                with suppress(messenger.ConnectionLost):
+                    await connection.aclose()
+                await trio.sleep(10)
+                assert not (
+                    a.statistics().connections or b.statistics().connections or links(fabric)
+                )
+                assert not b._connections._coming_up
+            assert len(accepted) > sweep.interrupted / 2
+
+    fabric, sweep = Fabric(networks=["tcp"]), Sweep(allocations, run_out_of_memory, VISITS)
+    story, accepted = Story((MemoryError, messenger.ConnectError)), []
+    with sweep.explained():
+        fabric.run(main)
+    assert sweep.interrupted > 500
 
 
-@pytest.mark.usefixtures("_ctrl_c")
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize(
     ("role", "caught"), [("sender", True), ("receiver", True), ("sender", False)]
 )

@@ -132,10 +132,9 @@ class ConnectionTable:
         except BaseException:
             if connection:
                 connection._driver.abort("it never became usable")
-            raise
-        finally:
             if handshake:
                 handshake.close_unless_rail()
+            raise
         detail = f"{address} did not answer within {timeout:g} s"
         remedy = "Check the address, and that a messenger listens there, or raise connect_timeout."
         raise ConnectError(Reason("connect_timeout", detail, remedy))

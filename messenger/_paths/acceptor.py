@@ -67,6 +67,7 @@ class Acceptor:
             ours, ports = await self._listener.make_offer()
         if refusal := await self._connections.wait_for_room():
             raise handshake.state.refuse(refusal)
+        handshake.check_waiting()  # or it would hold its place until reconnect_timeout
         terms, ticket = runtime.hello.agree(handshake.peer), runtime.platform.random(TICKET_SIZE)
         side = Accepted(self._listener.make_offer)
         agreement = Agreement(terms, ticket, (ours, request.offer), loopback, side)

@@ -296,8 +296,7 @@ class PathDriver:
         # Go by what the listener sees. If only it took this for a pair, then that pair's own rail
         # would replace this one there, and this one that, for ever.
         ends = (seen.dialler, seen.place.address) if seen else (local, remote)
-        path = self._machine.pair_for(runtime.platform.dialled.traits.name, *ends)
-        if path and path.local.address == local:
+        if path := self._machine.pair_for(runtime.platform.dialled.traits.name, *ends):
             link.mark(path.local.traffic_class)
             return path
         if marks := [each.tos for each in runtime.settings.rails if each.tos]:

@@ -70,6 +70,11 @@ class LinkHandshake:
     async def receive(self) -> dict[str, Any]:
         return self.state.unseal(await self._read())
 
+    def check_waiting(self) -> None:
+        """Raise unless the dialler still waits for our answer to its request."""
+        if self.link.receive_into(self._runtime.scratch[:1]):
+            raise ProtocolError("the peer did not wait for the handshake's answer")
+
     async def wait_for_record(self) -> None:
         """Wait until the dialler uses the link as a rail."""
         byte = self._runtime.scratch[:1]

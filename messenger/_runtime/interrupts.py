@@ -2,7 +2,8 @@
 
 Python raises KeyboardInterrupt between any two bytecodes. Under a protected function, trio holds it
 back for the main task's next checkpoint, where it arrives as a cancellation would. So every way in
-is protected: the public calls, and the top of each task. It costs nothing until a signal comes.
+is protected: the public calls, and the top of each task. Whatever calls a user's handler turns that
+off again, so that one that is stuck can be stopped. It costs nothing until a signal comes.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 
 def protected(cls: type[T]) -> type[T]:
-    """Protect every method of a class that runs none of the user's handlers."""
+    """Protect every method of a class."""
     for member in vars(cls).values():
         if inspect.isfunction(function := getattr(member, "__func__", member)):
             enable_ki_protection(function)

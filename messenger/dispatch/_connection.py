@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from .._api.layer import FAILURES, abort, call_later, close_soon, fail
+from .._api.layer import FAILURES, abort, call_later, close_soon, fail, protected
 from .._errors import DecodeError, EncodeError
 from ..protocols.dispatch import TAKEN, parse_taken
 from ._channels import DispatchChannels
@@ -16,6 +16,7 @@ from ._outbox import Outbox
 _ACKNOWLEDGE_AFTER = 0.001  # so that one covers many messages
 
 
+@protected
 class SessionConnection:
     """Writes a session's outboxes to one connection, and reads it. Its `Session` starts it."""
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, final
 
 import trio
 
-from .._api.layer import FAILURES, Connection, Encoder, Messenger, abort, fail
+from .._api.layer import FAILURES, Connection, Encoder, Messenger, abort, fail, protected
 from .._errors import ClosedError, ConfigError, ConnectionLost, DecodeError, EncodeError
 from .._statistics import Peer
 from ..protocols.dispatch import HELLO, NORMAL, URGENT, Greeting
@@ -29,6 +29,7 @@ class UnknownPeer(MessengerError, LookupError):
 
 
 @final
+@protected
 class Dispatcher:
     """Sends messages to peers by name, and hands those that come to their handlers.
 
@@ -80,7 +81,6 @@ class Dispatcher:
 
         return register
 
-    @trio.lowlevel.enable_ki_protection
     async def send(self, peer: str, message: object) -> None:
         """Queue a message, and wait only for room. If this is cancelled, nothing is sent."""
         kind = type_of(type(message), EncodeError)
@@ -101,7 +101,6 @@ class Dispatcher:
             session.dial_if_needed()
         self._check_running()
 
-    @trio.lowlevel.enable_ki_protection
     async def flush(self, peer: str) -> None:
         """Wait until the peer has begun to handle all that is queued for it.
 
@@ -120,7 +119,6 @@ class Dispatcher:
                 detail = f"the session with {peer} ended before it had taken every message"
                 raise ConnectionLost(Reason("session_reset", detail, "Send again what matters."))
 
-    @trio.lowlevel.enable_ki_protection
     def mark_down(self, peer: str) -> None:
         """Forget a peer: close its connection, and drop its messages both ways.
 

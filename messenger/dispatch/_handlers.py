@@ -54,6 +54,7 @@ class Handlers:
         former = self._last.get((name, lane))
         done = self._last[name, lane] = trio.Event()
 
+        @trio.lowlevel.enable_ki_protection
         async def run() -> None:
             if former is not None:
                 await former.wait()
@@ -75,6 +76,7 @@ class Handlers:
             return self.dropped(f"from {peer.name}", error)
         return await self.call(function, Sender(peer.name, peer.incarnation, version), value)
 
+    @trio.lowlevel.disable_ki_protection
     async def call(self, function: Callable[..., object], *args: object) -> None:
         try:
             if inspect.isawaitable(result := function(*args)):

@@ -15,7 +15,7 @@ from functools import partial
 
 import trio
 
-from .._api.layer import FAILURES, Messenger, abort
+from .._api.layer import FAILURES, Messenger, abort, protected
 from .._errors import ClosedError, DecodeError, PeerRestarted
 from ..protocols.dispatch import HELLO, NORMAL, WAIT, WELCOME, Greeting
 from ..protocols.errors import ProtocolError
@@ -44,6 +44,7 @@ class SessionContext:
     sessions: dict[str, Session] = field(default_factory=dict)
 
 
+@protected
 class Session:
     """The queues and numbers for one peer, which outlive its connections. For its `Dispatcher`."""
 

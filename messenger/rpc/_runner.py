@@ -76,6 +76,7 @@ class Runner:
             del self.workers.queue[job]
             self._stopped(job)
 
+    @trio.lowlevel.disable_ki_protection
     async def _run(self, job: Job, scope: trio.CancelScope) -> None:
         call, method = job.call, job.method
         if call.deadline != scope.deadline:
@@ -111,6 +112,7 @@ class Runner:
             answer = self.failed(rpc.STREAM, error, channel)
         return answer
 
+    @trio.lowlevel.disable_ki_protection
     async def _invoke(self, call: Call, method: Method, channel: LayerChannel) -> Any:
         async with self._around(call) if self._around else nullcontext():
             result = method.function(*call.args, **call.kwargs)
@@ -148,6 +150,7 @@ class Runner:
         )
 
 
+@trio.lowlevel.disable_ki_protection
 def _apply(call: Call, method: Method) -> Any:
     CURRENT.set(call)
     return method.function(*call.args, **call.kwargs)

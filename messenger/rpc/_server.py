@@ -12,7 +12,16 @@ import math
 
 import trio
 
-from .._api.layer import FAILURES, Connection, Encoded, LayerChannel, Messenger, close_soon, fail
+from .._api.layer import (
+    FAILURES,
+    Connection,
+    Encoded,
+    LayerChannel,
+    Messenger,
+    close_soon,
+    fail,
+    protected,
+)
 from .._errors import ConfigError, DecodeError
 from .._log import log
 from ..protocols import rpc
@@ -33,6 +42,7 @@ _MAX_OPEN = 2 * MAX_UNANSWERED  # a cancellation may trail the call that took it
 _result_ids = itertools.count()
 
 
+@trio.lowlevel.enable_ki_protection
 async def serve(
     source: Messenger | Connection,
     service: Service,
@@ -54,6 +64,7 @@ async def serve(
             f"{source.name!r} only dials. Open it with listen=, or serve one of its connections."
         )
 
+    @trio.lowlevel.enable_ki_protection
     async def serve_one(connection: Connection) -> None:
         try:
             async with trio.open_nursery() as nursery:
@@ -73,6 +84,7 @@ async def serve(
     return None
 
 
+@protected
 class _Server:
     """Serves one connection."""
 
@@ -130,6 +142,7 @@ class _Server:
                 return None
             return await _conclude(channel, (rpc.RESULT, self._held.pop(number)))
 
+        @trio.lowlevel.enable_ki_protection
         async def cancel_if_caller_left(scope: trio.CancelScope) -> None:
             await channel.wait_stopped()
             scope.cancel()
@@ -185,6 +198,7 @@ async def _conclude(channel: LayerChannel, answer: Answer) -> None:
     await channel.public.send(ANSWER.pack(kind, 0) + body)
 
 
+@protected
 class _Shared:
     """Serves one client's shared channel."""
 

@@ -62,6 +62,7 @@ class Workers(Generic[J]):
             self._coming += 1
             self._context.run(self._nursery.start_soon, self._work)
 
+    @trio.lowlevel.enable_ki_protection
     async def _work(self) -> None:
         task, queue, job = trio.lowlevel.current_task(), self.queue, None
         self._coming -= 1

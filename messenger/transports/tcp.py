@@ -208,7 +208,7 @@ class TcpListener(LinkListener):
         self.address, self._pid = _plain(self._socket.getsockname()), os.getpid()
 
     async def accept(self) -> StreamLink:
-        while True:
+        while self._socket.fileno() >= 0:
             try:
                 sock, _ = self._socket.accept()
             except OSError as error:
@@ -221,6 +221,7 @@ class TcpListener(LinkListener):
                 return TcpLink(sock)
             except OSError:
                 sock.close()
+        raise trio.ClosedResourceError
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:

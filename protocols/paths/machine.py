@@ -490,8 +490,7 @@ class PathMachine:
     def _waits_for_pair(self, wanted: list[tuple[Path, RetryState]]) -> bool:
         """The user's address is dialled only once the pair that it last led to has failed."""
         key = self._dialled and self._dialled.key
-        pairs = (retry for path, retry in wanted if path.key == key)
-        return any(retry.probing_since is not None or not retry.failures for retry in pairs)
+        return any(path.key == key and not retry.failures for path, retry in wanted)
 
     def _wanted(self, live: list[Path]) -> list[Path | None]:
         for path in self._ranked:

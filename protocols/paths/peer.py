@@ -32,8 +32,8 @@ def is_same_place(
     `is_known_path` says that the peer has answered at this very address before.
     """
     address, port = now.reached
-    if is_known_path and ports.get(address) == port:  # a new container has a new host name
-        return True
+    if is_known_path and ports == {address: port}:
+        return True  # a host's only address is its own, though a new container has a new name
     if first.place and now.place:
         offered = ports.get(now.place.address) == now.place.port
         return now.place == first.place or (offered and now.place.host == first.place.host)

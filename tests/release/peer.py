@@ -10,6 +10,7 @@ import json
 import os
 import socket
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
@@ -63,7 +64,7 @@ def reset_sockets():
     """Break this process's TCP connections, as a middlebox might."""
     for fd in map(int, os.listdir("/proc/self/fd")):
         if os.path.exists(path := f"/proc/self/fd/{fd}") and "socket:" in os.readlink(path):
-            with socket.socket(fileno=os.dup(fd)) as sock:
+            with socket.socket(fileno=os.dup(fd)) as sock, suppress(OSError):  # not connected
                 if sock.family == socket.AF_INET:
                     sock.shutdown(socket.SHUT_RDWR)
 
@@ -111,6 +112,20 @@ async def channels(m, address):
         await trio.aclose_forcefully(abandoned)
         assert await channel.receive() == noise(MIB)
     await exchange(channel)
+    encrypted = connection.statistics().encrypted
+    return {"encrypted": encrypted, "end": await finish(connection, channel, dialler=bool(address))}
+
+
+async def values(m, address):
+    """What only a later release can take is sent to this one in the old way, or refused."""
+    connection, channel = await open_pair(m, address)
+    many = [noise(66_000)] * 1100
+    await channel.send(many)
+    assert await channel.receive() == many
+    try:
+        await channel.send({(1, 2): 3})
+    except messenger.EncodeError as error:  # so the peer is release 1, which sends it
+        assert "Upgrade" in str(error) and await channel.receive() == {(1, 2): 3}
     encrypted = connection.statistics().encrypted
     return {"encrypted": encrypted, "end": await finish(connection, channel, dialler=bool(address))}
 
@@ -216,7 +231,8 @@ class Written:
 
 
 async def daemons(m, address):
-    expected, numbers, done, encrypted = samples(), [], trio.Event(), set()
+    expected = [*samples(), [noise(66_000)] * 1100]  # packed before its connection is known
+    numbers, done, encrypted = [], trio.Event(), set()
     addresses = {"listener": address} if address else {}
     policies = {"dialler": dispatch.Policy()}  # lossless, though it has no address
     dispatcher = dispatch.Dispatcher(m, addresses, policies=policies)
