@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import msgpack
@@ -57,7 +56,16 @@ class Sizes(NamedTuple):
         return cls(window, min(MAX_INLINE, window - OVERHEAD, max_message), max_message)
 
 
-pack: Callable[[object], bytes] = msgpack.Packer().pack
+_packer = msgpack.Packer()
+
+
+def pack(value: object) -> bytes:
+    try:
+        data: bytes = _packer.pack(value)
+    except MemoryError:
+        _packer.reset()  # or it would put this value before the next
+        raise
+    return data
 
 
 def frame(kind: int, channel: int, *fields: object) -> bytes:

@@ -112,6 +112,8 @@ class Place(NamedTuple):
     """Where a listener accepted a link. No two processes that live listen at the same place."""
 
     host: str
+    host_id: str
+    """As in an offer: one boot of one network namespace."""
     address: str
     port: int
 
@@ -130,8 +132,8 @@ class Seen(NamedTuple):
         match value:
             case None:
                 return None
-            case [str(host), str(address), int(port), str(dialler), *_]:
-                return cls(Place(host, address, port), dialler)
+            case [str(host), str(host_id), str(address), int(port), str(dialler), *_]:
+                return cls(Place(host, host_id, address, port), dialler)
         raise ProtocolError("the peer sent a malformed hello")
 
 

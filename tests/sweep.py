@@ -14,7 +14,7 @@ import messenger
 _PACKAGE = str(Path(messenger.__file__).parent)
 _SIMULATOR = f"{_PACKAGE}/testing"
 _ALLOCATING = ("CALL", "BUILD_", "BINARY_OP", "BINARY_SLICE", "FORMAT_", "LIST_", "MAKE_FUNCTION")
-_NOT_ALLOCATING = {"clear", "close", "discard", "isinstance", "len", "pop", "type"}
+_NOT_ALLOCATING = {"clear", "close", "discard", "isinstance", "leave", "len", "pop", "type"}
 
 
 @functools.cache

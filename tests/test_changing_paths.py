@@ -128,3 +128,29 @@ async def test_an_end_s_own_timeout_holds_however_crowded_its_peer_is(fabric, pe
         fabric.host("b").cards[0].stall()
         with trio.fail_after(1.25 * peer_timeout + 1):
             assert (await link.ab.wait_closed()).code == "reconnect_timeout"
+
+
+@pytest.mark.usefixtures("_deep_buffers")
+@simulated(networks=["tcp"], latency=0.025)
+async def test_buffers_that_are_sent_with_no_copy_fill_a_long_path_too(fabric):
+    async def send(buffer):
+        events.extend([await link.x.send_from(buffer) for _ in range(40)])
+
+    async with connected(fabric, window=4 * MIB) as link, trio.open_nursery() as nursery:
+        await transfer(link.x, link.y, [noise(MIB)] * 30)
+        events, target = [], bytearray(MIB)
+        with link.a.allocate(MIB) as buffer:
+            buffer[:] = noise(MIB)
+            nursery.start_soon(send, buffer)
+            with trio.fail_after(40 / 4 * 0.05 * 2):
+                for _ in range(40):
+                    assert await link.y.receive_into(target) == MIB and target == buffer[:]
+            assert events[0].is_set() and not events[-1].is_set()
+            await events[-1].wait()
+            assert link.x.statistics().acknowledged == 70
+            fabric.host("b").cards[0].stall()
+            unread = await link.x.send_from(buffer)
+            await trio.sleep(1)
+            fabric.heal()
+            await link.y.aclose()
+            await unread.wait()

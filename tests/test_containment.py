@@ -1,6 +1,9 @@
 """What a cancelled call leaves behind, and how far a failure reaches. See also the sweeps."""
 
 import logging
+import resource
+import signal
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,11 +13,14 @@ import messenger
 from messenger import rpc
 from messenger._driver.codec import Codec
 from messenger._runtime.tasks import WaitQueue, open_background
+from messenger.protocols import frames
 from messenger.protocols.connection import ConnectionCore, inbound
 from messenger.protocols.paths import PathMachine
 from messenger.testing import Fault
 
 from .dispatch.rig import Note, open_cluster
+from .protocols.pair import HELLO
+from .puppet import Process
 from .support import KIB, MIB, active, connected, is_released, noise, simulated, transfer
 
 
@@ -203,3 +209,48 @@ async def test_ctrl_c_is_held_back_in_the_layers_and_not_in_their_handlers(fabri
         await a.send("b", Note(1))
         await a.flush("b")
     assert seen == {"ours": {True}, "handler": {False}}
+
+
+async def pack_after_failing():
+    codec = Codec(replace(HELLO, max_message_size=1 << 30))
+    value, limits = ["x" * (100 * MIB)], resource.getrlimit(resource.RLIMIT_AS)
+    for pack in frames.pack, codec.encode:  # all connections share the first
+        pages = await trio.Path("/proc/self/statm").read_text()
+        used = int(pages.split()[0]) * resource.getpagesize()
+        # There is room for the packer's own buffer, but not for a copy of it.
+        resource.setrlimit(resource.RLIMIT_AS, (used + 250 * MIB, limits[1]))
+        with pytest.raises(MemoryError):
+            pack(value)
+    return [len(frames.pack([5])), len(codec.encode([5])[0])]
+
+
+def test_a_packer_that_finds_no_memory_keeps_nothing_of_that_message():
+    fresh = Process().start(pack_after_failing)  # whose heap has no room to spare
+    assert fresh.result() == [2, 2]
+
+
+@pytest.mark.parametrize("what", ["x", "ab"])
+@pytest.mark.parametrize("after", [None, 0.5])
+@pytest.mark.usefixtures("ctrl_c")
+@simulated(networks=["tcp"])
+async def test_a_close_that_ctrl_c_interrupts_can_be_repeated(fabric, what, after):
+    @trio.lowlevel.enable_ki_protection
+    async def press(delay):
+        if delay:
+            await trio.sleep(delay)
+        signal.raise_signal(signal.SIGINT)
+
+    async with connected(fabric) as link, open_background() as nursery:
+        fabric.host("b").cards[0].stall()
+        for message in (messages := [b"small", noise(MIB), b"last"]):
+            await link.x.send(message)
+        if after:
+            nursery.start_soon(press, after)
+        else:
+            await press(0)
+        with pytest.raises(KeyboardInterrupt):
+            await getattr(link, what).aclose()
+        fabric.heal()
+        await getattr(link, what).aclose()
+        assert link.x.statistics().acknowledged == 3
+        assert [message async for message in link.y] == messages

@@ -129,7 +129,7 @@ def doubled(leaf, times, pair=lambda one: [one, one]):
 )
 def test_an_object_over_a_limit_is_refused_unpacked_though_its_parts_are_shared(make, limit):
     codec = Codec(NEW)
-    codec._pack = codec._lift = None  # either would run out of memory or of time
+    codec._packer = codec._lift = None  # either would run out of memory or of time
     with pytest.raises(messenger.EncodeError, match=limit):
         codec.encode(make())
 
@@ -157,3 +157,16 @@ async def test_an_object_that_is_refused_holds_none_of_its_buffers(fabric):
             with pytest.raises(messenger.EncodeError) as caught:
                 await link.x.send(message)
             assert is_released(buffer), caught
+
+
+@simulated(networks=["tcp"])
+async def test_arrays_that_are_not_contiguous_are_copied_a_slice_at_a_time(fabric):
+    square = np.frombuffer(noise(9 * MIB), "u8").reshape(1024, -1)
+    arrays = [square.T, square[::-1], square[:, 3], square[:40, ::2], memoryview(noise(MIB))[::-1]]
+    async with connected(fabric) as link:
+        assert not any(part.c_contiguous for part in link.x._codec.encode(arrays)[0][1:])
+        await link.x.send(arrays[0])
+        assert await link.y.receive() == arrays[0].tobytes()
+        await link.x.send(arrays)
+        same = await link.y.receive() == [each.tobytes() for each in arrays]
+        assert same

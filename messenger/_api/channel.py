@@ -19,7 +19,7 @@ from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
 
 from .._driver.connection import ConnectionDriver
 from .._driver.copying import copy, snapshot
-from .._driver.views import release, writable_view
+from .._driver.views import release, size_of, writable_view
 from .._errors import BufferMismatch, ChannelBroken, ClosedError, CloseTimeout, EncodeError
 from .._runtime.interrupts import protected
 from .._runtime.trio_internals import may_be_cancelled
@@ -57,6 +57,7 @@ class Channel(trio.abc.Channel[Any]):
         self._number, self._name, self._priority = number, name, priority
         self._waiters = waiters = driver.add_channel(number)
         self._senders, self._receivers = waiters.senders, waiters.receivers
+        self._close_interrupted = False
         self._slice = driver.runtime.time_slice
         self._loss_reported = name.startswith(RESERVED)  # our own layers do their own reporting
 
@@ -149,7 +150,7 @@ class Channel(trio.abc.Channel[Any]):
     async def _send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int = 0) -> None:
         """Wait for room, and commit. With no tag, what the caller may change is copied first."""
         parts = data if isinstance(data, list) else [memoryview(data)]
-        size = sum(map(len, parts))
+        size = size_of(parts)
         self._codec.check_size(size)
         task = self._senders.join()
         try:
@@ -361,13 +362,15 @@ class Channel(trio.abc.Channel[Any]):
         """Deliver what was sent, and discard unread input. The peer gets `trio.EndOfChannel`.
 
         Raises `CloseTimeout`, or why delivery failed if no other call has said so. If it is
-        cancelled, the channel is abandoned and the peer gets an error.
+        cancelled, the channel is abandoned and the peer gets an error. After Ctrl-C it goes on
+        delivering, and may be called again to wait for that.
         """
         await self._contained(self._aclose)
 
     async def _aclose(self) -> None:
-        if self._is_closed():
+        if self._is_closed() and not self._close_interrupted:
             return await checkpoint()
+        self._close_interrupted = False
         try:
             await checkpoint_if_cancelled()
             self._close()
@@ -376,6 +379,10 @@ class Channel(trio.abc.Channel[Any]):
             await self._wait_delivered(deadline)
             self._report_loss()
             await self._wait_finished(deadline)
+        except KeyboardInterrupt:
+            self._close_interrupted = True
+            self._close()
+            raise
         except BaseException:
             self._close(ABANDONED)
             raise

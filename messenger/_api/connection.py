@@ -18,6 +18,7 @@ from .._paths.agreement import Agreement, Dialled
 from .._paths.driver import PathDriver
 from .._runtime.interrupts import protected
 from .._runtime.runtime import Runtime
+from .._runtime.tasks import WaitQueue
 from .._statistics import ConnectionStatistics, Peer, RailEvent
 from ..protocols.connection import CLOSED, ChannelFinished, ChannelOpened, Ended, SendState
 from ..protocols.errors import Reason
@@ -60,6 +61,8 @@ class Connection(trio.abc.AsyncResource):
         self._channels: dict[int, Channel] = {}  # until they finish
         self._backlogs: dict[str, _Queue] = {}  # by layer
         self._unreported: list[Channel] = []  # some that finished with a loss that no call raised
+        self._closers = WaitQueue()
+        self._close_interrupted = False
 
     @property
     def peer(self) -> Peer:
@@ -187,20 +190,34 @@ class Connection(trio.abc.AsyncResource):
     async def aclose(self) -> None:
         """Close every channel as `Channel.aclose` does, and then the connection.
 
-        If that fails or is cancelled, the connection is aborted and the peer gets an error.
+        If that fails or is cancelled, the connection is aborted and the peer gets an error. After
+        Ctrl-C it goes on delivering, and may be called again to finish.
         """
-        if self._core.state.is_closed:
-            return await self._driver.ended.wait()
+        task = self._closers.join()
+        try:
+            await self._closers.wait_turn(task)
+            if self._core.state.is_closed and not self._close_interrupted:
+                return await checkpoint()
+            self._close_interrupted = False
+            return await self._close_or_abort()
+        finally:
+            self._closers.leave(task)
+
+    async def _close_or_abort(self) -> None:
         try:
             await checkpoint_if_cancelled()
             await self._close_cleanly()
-            return await checkpoint()
+            await checkpoint()
+        except KeyboardInterrupt:
+            self._close_interrupted = True
+            raise
         except ChannelBroken:
             raise
         except Exception as error:
             raise self._fail(error) from error
         finally:
-            self._driver.abort("it was not closed in time")
+            if not self._close_interrupted:
+                self._driver.abort("it was not closed in time")
 
     async def _close_cleanly(self) -> None:
         driver, core = self._driver, self._core

@@ -13,7 +13,7 @@ import trio
 
 from .._driver.codec import Codec
 from .._driver.copying import snapshot
-from .._driver.views import release
+from .._driver.views import is_frozen, release, size_of
 from .._errors import ChannelBroken, EncodeError
 from .._runtime.counters import ByteCounts
 from .._runtime.interrupts import protected, protected_context
@@ -41,6 +41,7 @@ __all__ = [
     "close_soon",
     "count_bytes",
     "fail",
+    "is_frozen",
     "is_open",
     "max_message_size",
     "open_background",
@@ -86,7 +87,7 @@ class LayerChannel:
                 return data
             data = [memoryview(data)]
         try:
-            codec.check_size(sum(map(len, data)))
+            codec.check_size(size_of(data))
         except EncodeError:
             release(data)
             raise
@@ -174,7 +175,7 @@ class Encoder:
         data = self._codec.encode(message)[0]
         parts = [memoryview(data)] if isinstance(data, bytes) else data
         try:
-            self._codec.check_size(sum(map(len, parts)))
+            self._codec.check_size(size_of(parts))
             frozen = await snapshot(parts)
         finally:
             release(parts)

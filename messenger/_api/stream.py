@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import trio
 from trio.lowlevel import checkpoint
 
-from .._driver.views import flat_view
+from .._driver.views import flatten, sendable_view
 from .._errors import DecodeError
 from .._runtime.interrupts import protected
 
@@ -51,7 +51,7 @@ class ChannelStream(trio.abc.HalfCloseableStream):
         with self._alone("sending"):
             await checkpoint()
             self._channel._check_sendable()
-            with flat_view(data) as view:
+            with flatten(sendable_view(data)) as view:
                 for start in range(0, len(view), self._piece):
                     with view[start : start + self._piece] as piece:
                         await self._channel.send(piece)

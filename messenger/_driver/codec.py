@@ -23,7 +23,7 @@ from .._errors import DecodeError, EncodeError
 from ..protocols import features
 from ..protocols.frames import MAX_INLINE, MAX_PARTS, PACKED, RAW
 from ..protocols.handshake import Hello
-from .views import flat_view, release
+from .views import flatten, release, sendable_view
 
 _PART = 127  # then 1 and a part's number, or 0 and the user's own extension 127
 _PACKABLE = (dict, list, tuple, int, str, float, type(None), msgpack.Timestamp)
@@ -33,7 +33,7 @@ _FLAT = (1, sys.maxsize, sys.maxsize, MAX_INLINE, msgpack.ExtType)  # limits for
 
 
 def _new_packer() -> Any:
-    return msgpack.Packer(buf_size=1024).pack
+    return msgpack.Packer(buf_size=1024)
 
 
 def _from_numpy(value: Any) -> Any:
@@ -56,7 +56,7 @@ class Codec:
         budget = (min(limit, sys.maxsize) for limit in (*self._limits, self._max_size))
         self._budget = *budget, MAX_INLINE, msgpack.ExtType
         self._harmless = min(self._limits)  # so few bytes can break neither limit
-        self._pack = _new_packer()
+        self._packer = _new_packer()
 
     def encode(self, message: object) -> tuple[bytes | list[memoryview], int]:
         """Encode anything but `bytes`: to `bytes`, or to views that may be the caller's memory."""
@@ -75,7 +75,7 @@ class Codec:
     def _encode_mixed(self, message: object) -> tuple[bytes | list[memoryview], int]:
         if not isinstance(message := _from_numpy(message), _PACKABLE):
             view = self._view(message)
-            return [view] if len(view) > MAX_INLINE else view.tobytes(), RAW
+            return [view] if view.nbytes > MAX_INLINE else view.tobytes(), RAW
         parts: list[memoryview] = []
         try:
             data = self._packed(self._lift(message, parts, escape=True))
@@ -91,17 +91,22 @@ class Codec:
             raise EncodeError(self._describe(errno.EMSGSIZE, f"of {size} bytes "))
 
     def _packed(self, message: object) -> bytes:
-        data: bytes = self._pack(message)
+        try:
+            data: bytes = self._packer.pack(message)
+        except MemoryError:
+            self._packer.reset()  # or it would put this message before the next
+            self._packer = _new_packer()
+            raise
         if len(data) > self._harmless:
             if len(data) > MAX_INLINE:  # a packer's buffer never shrinks
-                self._pack = _new_packer()
+                self._packer = _new_packer()
             if fault := check_msgpack(data, *self._limits):
                 raise EncodeError(self._describe(fault))
         return data
 
     def _view(self, value: object) -> memoryview:
         try:
-            return flat_view(value)
+            return sendable_view(value)
         except EncodeError:
             raise
         except TypeError:
@@ -126,8 +131,8 @@ class Codec:
         if isinstance(value, _PACKABLE) or isinstance(value := _from_numpy(value), _PACKABLE):
             return value
         view = self._view(value)
-        if len(view) <= MAX_INLINE or len(parts) == self.max_parts - 1:
-            return view
+        if view.nbytes <= MAX_INLINE or len(parts) == self.max_parts - 1:
+            return flatten(view)
         parts.append(view)
         return msgpack.ExtType(_PART, b"\1" + len(parts).to_bytes(4 if len(parts) >> 16 else 2))
 

@@ -17,15 +17,33 @@ def _holds_pointers(view: memoryview) -> bool:
     return view.format != "B" and bool(_POINTER.search(_FIELD_NAME.sub("", view.format)))
 
 
-def flat_view(buffer: Any) -> memoryview:
-    """Its bytes, to be sent. They are copied only if they are not contiguous."""
+def sendable_view(buffer: Any) -> memoryview:
+    """Its bytes. One that is not contiguous keeps its shape, until it is copied or flattened."""
     with memoryview(buffer) as view:
         if _holds_pointers(view):
             raise EncodeError(
                 f"cannot send a {type(buffer).__name__} that holds pointers, as dtype=object does. "
                 "Send a list of its values."
             )
-        return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+        if not view.nbytes:
+            return memoryview(b"")
+        return view.cast("B") if view.c_contiguous else memoryview(view)
+
+
+def flatten(view: memoryview) -> memoryview:
+    if view.c_contiguous:
+        return view
+    with view:
+        return memoryview(view.tobytes())
+
+
+def is_frozen(view: memoryview) -> bool:
+    """Whether it can be sent as it is, since it is flat and nobody can change it."""
+    return type(view.obj) is bytes and view.c_contiguous
+
+
+def size_of(parts: list[memoryview]) -> int:
+    return sum([part.nbytes for part in parts])
 
 
 def writable_view(buffer: Any) -> memoryview:
@@ -43,9 +61,9 @@ def writable_view(buffer: Any) -> memoryview:
 def release(data: bytes | list[memoryview]) -> None:
     """Let go of the caller's memory, which a traceback would otherwise keep exported.
 
-    Views of `bytes` are left, since those are what is sent.
+    Frozen views are left, since those are what is sent.
     """
     for view in data if isinstance(data, list) else ():
         with suppress(ValueError):  # it is released already
-            if type(view.obj) is not bytes:
+            if not is_frozen(view):
                 view.release()

@@ -58,7 +58,7 @@ class LinkHandshake:
         """The listener's side of `begin` and `request`. After this the peer is authenticated."""
         link, seen = self.link, None
         if isinstance(link, StreamLink):
-            seen = Seen(Place(self._runtime.platform.hostname(), *link.local), link.remote[0])
+            seen = Seen(Place(*self._runtime.host, *link.local), link.remote[0])
         answer = self.state.answer(await self._read(), seen)
         request = self.state.unseal(await self._round_trip(answer))
         self.peer = Hello.from_wire(request.get("hello"))

@@ -36,7 +36,8 @@ class Platform(Protocol):
 
     def random(self, size: int) -> bytes: ...
 
-    def hostname(self) -> str: ...
+    def identify(self) -> tuple[str, str]:
+        """Its host name and its host id."""
 
     def schedule(self, task: Awaitable[None]) -> Awaitable[None]:
         """A background task as this machine runs it. A simulated one may run it late."""
@@ -60,8 +61,10 @@ class Linux:
 
     clock = staticmethod(time.perf_counter)
     random = staticmethod(os.urandom)
-    hostname = staticmethod(socket.gethostname)
     dialled = Tcp()
+
+    def identify(self) -> tuple[str, str]:
+        return socket.gethostname(), scan.host_id()
 
     def schedule(self, task: Awaitable[None]) -> Awaitable[None]:
         return task

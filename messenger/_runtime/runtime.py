@@ -46,7 +46,7 @@ class Runtime:
             max_elements=settings.max_elements,
         )
         self.keys = [key_of(secret) for secret in settings.secret]
-        self.pid = os.getpid()
+        self.pid, self.host = os.getpid(), platform.identify()
 
         self.now = trio.lowlevel.current_clock().current_time
         self.timer = Timer()

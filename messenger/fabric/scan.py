@@ -54,7 +54,7 @@ def scan(*, rdma: bool = True) -> Inventory:
         tuple(interfaces.values()),
         tuple(own_port(port, interfaces) for port in ports),
         tuple(problems),
-        _host_id(),
+        host_id(),
         tuple(routes),
         tuple(rules),
         tuple(neighbours),
@@ -194,7 +194,7 @@ def _default_gid(mac: str | None) -> str | None:
     return canonical(f"fe80::{int(a, 16) ^ 2:02x}{b}:{c}ff:fe{d}:{e}{f}")
 
 
-def _host_id() -> str:
+def host_id() -> str:
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             identity = file.read() + os.readlink("/proc/thread-self/ns/net")

@@ -6,7 +6,7 @@ from collections import deque
 
 import trio
 
-from .._api.layer import LayerChannel, protected
+from .._api.layer import LayerChannel, is_frozen, protected
 from ..protocols.errors import MessengerError
 from ..protocols.frames import BLOCK
 from ..protocols.rpc import REQUEST
@@ -19,9 +19,9 @@ def room_in(channel: LayerChannel) -> int:
 
 def detach(parts: list[memoryview]) -> list[memoryview]:
     """Copy the parts that their owner might change, unless that would hold up other tasks."""
-    if sum(len(part) for part in parts if type(part.obj) is not bytes) > BLOCK:
+    if sum(part.nbytes for part in parts if not is_frozen(part)) > BLOCK:
         return parts
-    return [part if type(part.obj) is bytes else memoryview(part.tobytes()) for part in parts]
+    return [part if is_frozen(part) else memoryview(part.tobytes()) for part in parts]
 
 
 @protected

@@ -46,8 +46,8 @@ class SimulatedPlatform:
     def random(self, size: int) -> bytes:
         return self._network.random.randbytes(size)
 
-    def hostname(self) -> str:
-        return self.name
+    def identify(self) -> tuple[str, str]:
+        return self.name, self.name
 
     def schedule(self, task: Awaitable[None]) -> Awaitable[None]:
         return self.loop.run(task)

@@ -144,6 +144,7 @@ class ChannelTable:
         outbound = channel.outbound
         if not outbound.scheduled and outbound.has_frames:
             self._scheduler.add_frames(outbound)
+        outbound.release_delivered()
         self._events.append(channel.ready)
         if outbound.finished and channel.inbound.finished:
             del self.active[channel.number]

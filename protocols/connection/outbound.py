@@ -104,6 +104,9 @@ class Outbound:
 
         self._outgoing: dict[int, Outgoing] = {}
         self._grants: dict[int, Grant] = {}
+        self._tags: dict[
+            int, int
+        ] = {}  # of messages in fragments, by the `delivered` that ends each
         self.uncut: deque[Grant] = deque()
 
     @property
@@ -163,12 +166,14 @@ class Outbound:
         for first in range(0, last, MAX_PARTS):
             self._queue(frame(frames.SIZES, self.channel, *sizes[first : first + MAX_PARTS]), 0)
         fields = number, kind, sizes[last:]
-        if eager and not tag and cost > OVERHEAD:
+        if eager and cost > OVERHEAD:
             self._queue(frame(frames.ANNOUNCE, self.channel, *fields, True), 0)
             fragments = frames.blocks_of(sizes, MAX_INLINE)
             while fragments:
                 part, start, end = fragments.pop()
                 self._queue(parts[part][start:end], count=int(not fragments))
+            if tag:
+                self._tags[self._framed], self.watched = tag, True
         else:
             self._outgoing[number] = Outgoing(parts, tag, oversize=cost == OVERHEAD)
             self._queue(frame(frames.ANNOUNCE, self.channel, *fields))
@@ -276,9 +281,17 @@ class Outbound:
         if self.stop_reason:
             return
         self._stop(reason)
+        self.release_delivered()
         for message, outgoing in list(self._outgoing.items()):
             outgoing.ungranted.clear()
             self._release_if_idle(message)
+
+    def release_delivered(self) -> None:
+        """Of messages in fragments: those that the peer holds, or will never read."""
+        while self._tags and (
+            (end := next(iter(self._tags))) <= self.delivered or self.stop_reason
+        ):
+            self._events.append(MessageReleased(self._tags.pop(end)))
 
     def _stop(self, reason: Reason) -> None:
         self._final_acknowledged = self.acknowledged
@@ -295,7 +308,7 @@ class Outbound:
             grant.view = None
         for outgoing in self._outgoing.values():
             outgoing.parts = []
-        for held in self.uncut, self._grants, self._outgoing:
+        for held in self.uncut, self._grants, self._outgoing, self._tags:
             held.clear()
 
     def _close_grant(self, grant: Grant) -> None:

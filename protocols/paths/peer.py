@@ -35,7 +35,12 @@ def is_same_place(
     if is_known_path and ports == {address: port}:
         return True  # a host's only address is its own, though a new container has a new name
     if first.place and now.place:
-        offered = ports.get(now.place.address) == now.place.port
-        return now.place == first.place or (offered and now.place.host == first.place.host)
+        socket = now.place.address, now.place.port
+        # Behind proxies, replicas may share a host name and a private address.
+        if now.place.host != first.place.host or (
+            socket != now.reached and now.place.host_id != first.place.host_id
+        ):
+            return False
+        return socket == (first.place.address, first.place.port) or socket in ports.items()
     is_own = not offer.addresses or address in offer.addresses
     return ports.get(address) == port or (now.reached == first.reached and is_own)

@@ -10,14 +10,16 @@ from messenger.protocols.paths.peer import is_same_place
 OWN, SECOND, OTHER, SHARED = "192.0.2.1", "198.51.100.1", "192.0.2.2", "192.0.2.99"
 
 
-def met(reached, host=None, address=None, port=1):
-    return Contact((reached, 1), host and Place(host, address or reached, port))
+def met(reached, host=None, address=None, port=1, boot="first"):
+    return Contact((reached, 1), host and Place(host, boot, address or reached, port))
 
 
 CASES = {
     "restarted": (met(OWN, "h"), met(OWN, "h"), [OWN], True),
     "restarted, at its second address": (met(OWN, "h"), met(SECOND, "h"), [OWN, SECOND], True),
     "restarted behind a balancer": (met(SHARED, "h", OWN), met(SHARED, "h", OWN), [], True),
+    "rebooted": (met(OWN, "h"), met(OWN, "h", boot="second"), [OWN, SECOND], True),
+    "sidecars of one name": (met(SHARED, "h", "::1"), met(SHARED, "h", "::1", boot="x"), [], False),
     "a new container at its address": (met(OWN, "h"), met(OWN, "new"), [OWN], True),
     "another address of the name": (met(OWN, "h"), met(OTHER, "h"), [OWN], False),
     "another port behind a balancer": (met(OWN, "h", port=2), met(OWN, "h", port=3), [], False),
