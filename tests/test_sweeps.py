@@ -161,7 +161,8 @@ def test_each_allocation_of_connecting_can_fail():
                 assert not b._connections._coming_up
             assert len(accepted) > sweep.interrupted / 2
 
-    fabric, sweep = Fabric(networks=["tcp"]), Sweep(allocations, run_out_of_memory, VISITS)
+    # It is quick enough for more visits, and its helpers run both before and after the dial.
+    fabric, sweep = Fabric(networks=["tcp"]), Sweep(allocations, run_out_of_memory, max(VISITS, 3))
     story, accepted = Story((MemoryError, messenger.ConnectError)), []
     with sweep.explained():
         fabric.run(main)

@@ -27,9 +27,12 @@ def need_secret(doing: str) -> ConfigError:
 async def dial(runtime: Runtime, address: Address, host: str | None = None) -> StreamLink:
     """Dial the user's address, or this one of its hosts. A name may resolve anew at any time."""
     link = await runtime.platform.dialled.dial(host or address.host, address.port)
-    if not (runtime.settings.may_leave_loopback or is_loopback(link.remote[0])):
+    try:
+        if not (runtime.settings.may_leave_loopback or is_loopback(link.remote[0])):
+            raise LinkError(Reason("secret_missing", str(need_secret(f"dialling {address}"))))
+    except BaseException:
         link.close()
-        raise LinkError(Reason("secret_missing", str(need_secret(f"dialling {address}"))))
+        raise
     return link
 
 

@@ -219,8 +219,10 @@ class TcpListener(LinkListener):
                 continue
             try:
                 return TcpLink(sock)
-            except OSError:
+            except BaseException as error:
                 sock.close()
+                if not isinstance(error, OSError):
+                    raise
         raise trio.ClosedResourceError
 
     def close(self) -> None:
