@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 from functools import partial
 
 import pytest
@@ -294,6 +294,19 @@ async def test_a_listener_may_close_just_as_a_peer_connects():
     listener.close()  # as if its task had been woken, and had yet to run
     with pytest.raises(trio.ClosedResourceError):
         await listener.accept()
+
+
+async def test_a_socket_is_closed_if_there_is_no_memory_for_its_link(monkeypatch):
+    def fail(sock):
+        accepted.append(sock)
+        raise MemoryError
+
+    accepted = []
+    with closing(await Tcp.listen("127.0.0.1", 0)) as listener:
+        with closing(await Tcp.dial(*listener.address)), pytest.raises(MemoryError):
+            monkeypatch.setattr("messenger.transports.tcp.TcpLink", fail)
+            await listener.accept()
+    assert [sock.fileno() for sock in accepted] == [-1]
 
 
 # Replicas

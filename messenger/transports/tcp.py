@@ -219,10 +219,11 @@ class TcpListener(LinkListener):
                 continue
             try:
                 return TcpLink(sock)
-            except BaseException as error:
+            except OSError:
                 sock.close()
-                if not isinstance(error, OSError):
-                    raise
+            except BaseException:
+                sock.close()
+                raise
         raise trio.ClosedResourceError
 
     def close(self) -> None:
