@@ -1,10 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DECLARATIONS := $(shell find -L messenger -name '*.pxd')
+COMPILED := $(DECLARATIONS) $(wildcard $(DECLARATIONS:.pxd=.py) $(DECLARATIONS:.pxd=.pyx))
 
-.PHONY: demo test lint quick wheels lab bench soak clean
+.PHONY: demo build test lint quick wheels lab bench soak clean
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
+
+# Compiles what has changed. The other targets do so too.
+build: .venv/.dev
 
 # Everything. The system packages come first, since tests outside the lab use some too.
 test: lint
@@ -21,6 +26,7 @@ lint: .venv/.dev
 
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not (lab or packaging or release or standin or netns or slow)"
+	$(BIN)/python -m pytest -n 2 -m "interpreted and not slow" -p tests.interpreted
 
 wheels: .venv/.dev
 	$(BIN)/python -m tests.on_wheel --all
@@ -35,15 +41,21 @@ soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak
 
 clean:
-	rm -rf .venv build dist *.egg-info messenger/*.so
+	rm -rf .venv build dist *.egg-info
+	find messenger protocols -name '*.so' -delete
 
 .venv/.pip:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade "pip>=25.1"
 	touch $@
 
-.venv/.package: .venv/.pip pyproject.toml setup.py $(wildcard _native/*.* _native/bytes/*)
-	$(BIN)/pip install --quiet --editable .
+.venv/.installed: .venv/.pip pyproject.toml
+	$(BIN)/pip install --quiet --group build
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@ .venv/.package
+
+.venv/.package: .venv/.installed setup.py $(COMPILED) $(wildcard _native/*.* _native/bytes/*)
+	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
 .venv/.dev: .venv/.package

@@ -113,6 +113,16 @@ void msgr_cm_sync(void);
  */
 ssize_t msgr_link_send(struct msgr_link *link, const void *head, size_t head_size,
 		       const void *body, size_t body_size);
+
+struct msgr_room {
+	void *start;
+	ssize_t size;
+};
+
+/* Where in the ring the next bytes of the stream go. If there is room, commit must come next. */
+struct msgr_room msgr_link_reserve(struct msgr_link *link);
+int msgr_link_commit(struct msgr_link *link, size_t size);
+
 ssize_t msgr_link_receive(struct msgr_link *link, void *buffer, size_t size);
 /* Returns 1, or 0 if the send queue is full. */
 int msgr_link_write(struct msgr_link *link, struct msgr_region *source, size_t offset,

@@ -79,10 +79,15 @@ static struct ibv_send_wr *add_request(struct msgr_link *link, struct chain *cha
 	return request;
 }
 
+static uint8_t *ring_next(struct msgr_link *link)
+{
+	return link->pool + (link->ring_head & (link->config.ring_size - 1));
+}
+
 /* Adds a SEND of `size` bytes of the stream, and returns where the caller must put them. */
 static uint8_t *add_send(struct msgr_link *link, struct chain *chain, uint32_t size, uint8_t flags)
 {
-	uint8_t *header = link->pool + (link->ring_head & (link->config.ring_size - 1));
+	uint8_t *header = ring_next(link);
 	struct ibv_sge piece = { (uintptr_t)header, HEADER_SIZE + size, link->pool_mr->lkey };
 
 	header[0] = link->owed;
@@ -252,6 +257,33 @@ ssize_t msgr_link_send(struct msgr_link *link, const void *head, size_t head_siz
 	}
 	post_chain(link, &chain);
 	return link->error ?: (ssize_t)done;
+}
+
+struct msgr_room msgr_link_reserve(struct msgr_link *link)
+{
+	if (link->generation != msgr_generation)
+		return (struct msgr_room){ NULL, -ECHILD };
+	progress(link);
+	if (link->error || !can_send(link))
+		return (struct msgr_room){ NULL, link->error };
+	return (struct msgr_room){ ring_next(link) + HEADER_SIZE, send_room(link) - HEADER_SIZE };
+}
+
+int msgr_link_commit(struct msgr_link *link, size_t size)
+{
+	struct chain chain;
+
+	if (link->generation != msgr_generation)
+		return -ECHILD;
+	if (link->error || !size)
+		return link->error;
+	if (!can_send(link) || size > send_room(link) - HEADER_SIZE)
+		return -ERANGE;
+	chain.count = 0;
+	add_send(link, &chain, size, 0);
+	link->credits--;
+	post_chain(link, &chain);
+	return link->error;
 }
 
 ssize_t msgr_link_receive(struct msgr_link *link, void *buffer, size_t size)

@@ -15,8 +15,9 @@ from .report import show
 
 SUITES = {
     "loopback": ("Loopback TCP", loopback.run),
-    "sizes": ("Throughput by message size, against the best other", loopback.plot),
-    "encryption": ("Encryption", loopback.encryption),
+    "sizes": ("Throughput by message size", loopback.sizes),
+    "encryption": ("Encrypted", loopback.encryption),
+    "rpc": ("RPC", loopback.calls),
     "spinning": ("Spinning", loopback.spinning),
     "scale": ("Scale", scale.run),
     "rails": ("TCP rails between namespaces", rails.run),
@@ -30,7 +31,6 @@ def main():
     parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)} (default: all)")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of one run")
     parser.add_argument("--repeat", type=int, default=3, help="runs to take the median of")
-    parser.add_argument("--plot", default="throughput.png", help="where `sizes` draws")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")

@@ -3,6 +3,7 @@
 rtt   ping-pong: median, p99 and mean, in microseconds
 rate  one-way messages a second, one awaited send each, counted at the receiver
 rpc   echo calls a second, with 64 in flight and a small msgpack body
+crowd the same, on 256 connections that each have one call of `size` bytes in flight
 
 Blocking peers are coroutines that never suspend, so all peers share one set of workloads.
 """
@@ -14,6 +15,7 @@ import itertools
 import multiprocessing
 import os
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from multiprocessing.connection import Connection
 from time import perf_counter as now
 from typing import Any, ClassVar
@@ -23,7 +25,7 @@ import trio
 import uvloop
 
 HOST = "127.0.0.1"
-SMALL, BULK, IN_FLIGHT = 64, 4 << 20, 64
+SMALL, BULK, IN_FLIGHT, CROWD = 64, 4 << 20, 64, 256
 WARMUP = 0.2  # seconds of every run that are not counted
 MAX_OPS = 20_000_000  # loops are bounded in count as well as in time
 END = b"."  # the only one-byte message
@@ -37,6 +39,10 @@ class Blocking:
     def run(self, job: Job) -> None:
         for _ in job().__await__():
             raise RuntimeError("a blocking peer suspended")
+
+    async def gather(self, jobs: list[Job]) -> None:
+        (job,) = jobs
+        await job()
 
 
 class Trio:
@@ -69,10 +75,19 @@ class Peer:
     def __init__(self, work: str, size: int) -> None:
         self.work, self.loop, self.size = work, self.runtime(), size
         self.bulky = size > 65536
+        self.body, self.in_flight = BODY, IN_FLIGHT
+        if work == "crowd":
+            self.body, self.in_flight = BODY | {"value": bytes(size)}, 1
 
     async def open(self, server: bool, side: Connection) -> None:
         """Connect the two ends; `side` is a pipe to the other, for addresses."""
         raise NotImplementedError
+
+    async def open_another(self, server: bool, side: Connection) -> Peer:
+        """A further connection between the same two processes."""
+        other = type(self)(self.work, self.size)
+        await other.open(server, side)
+        return other
 
     async def serve_rpc(self) -> None:
         while len(data := await self.recv()) > 1:  # inline: no task for each call
@@ -82,7 +97,7 @@ class Peer:
     async def run_rpc(self, meter: Meter) -> None:
         """What a user builds by hand: caller tasks, call ids and one reader task."""
         waiting, replies = dict[int, Any](), dict[int, Any]()
-        ids, callers = itertools.count(), IN_FLIGHT
+        ids, callers, body = itertools.count(), self.in_flight, self.body
 
         async def reader() -> None:
             while len(data := await self.recv()) > 1:
@@ -93,16 +108,16 @@ class Peer:
             nonlocal callers
             for call_id in ids:
                 done = waiting[call_id] = self.loop.Event()
-                await self.send(msgpack.packb((call_id, BODY)))
+                await self.send(msgpack.packb((call_id, body)))
                 await done.wait()
-                assert replies.pop(call_id) == BODY
+                assert replies.pop(call_id) == body
                 if not meter.tick():
                     break
             if not (callers := callers - 1):
                 await self.send(END)
 
         if self.runtime is not Blocking:
-            await self.loop.gather([reader, *[caller] * IN_FLIGHT])
+            await self.loop.gather([reader, *[caller] * self.in_flight])
             return
         for _ in range(IN_FLIGHT):  # no tasks: keep a sliding window full instead
             await self.send(msgpack.packb((next(ids), BODY)))
@@ -130,10 +145,11 @@ class Meter:
         return (self.count - 1) / (self.last - self.first)
 
 
-async def serve(peer: Peer, seconds: float) -> None:
+async def serve(peers: list[Peer], seconds: float) -> None:
+    peer = peers[0]
     send, recv = peer.send, peer.recv
-    if peer.work == "rpc":
-        await peer.serve_rpc()
+    if peer.work in ("rpc", "crowd"):
+        await peer.loop.gather([each.serve_rpc for each in peers])
     elif peer.work == "rtt":
         while len(data := await recv()) > 1:
             await send(data)
@@ -145,11 +161,12 @@ async def serve(peer: Peer, seconds: float) -> None:
         await send(msgpack.packb((total, meter.per_second())))
 
 
-async def measure(peer: Peer, seconds: float) -> Result:
+async def measure(peers: list[Peer], seconds: float) -> Result:
+    peer = peers[0]
     send, recv, meter = peer.send, peer.recv, Meter(seconds)
     payload, sent = os.urandom(peer.size), 0
-    if peer.work == "rpc":
-        await peer.run_rpc(meter)
+    if peer.work in ("rpc", "crowd"):
+        await peer.loop.gather([partial(each.run_rpc, meter) for each in peers])
         return {"rpc_per_s": meter.per_second()}
     if peer.work == "rtt":
         times = []
@@ -182,13 +199,15 @@ def child(
     async def job() -> None:
         try:
             await peer.open(server, side)
+            others = range(CROWD - 1 if work == "crowd" else 0)
+            peers = [peer, *[await peer.open_another(server, side) for _ in others]]
             if server:
                 await peer.send(await peer.recv())  # both ends are up before any clock starts
-                await serve(peer, seconds)
+                await serve(peers, seconds)
             else:
                 await peer.send(END)
                 await peer.recv()
-                out.send(await measure(peer, seconds))
+                out.send(await measure(peers, seconds))
             for _ in range(2 * IN_FLIGHT):  # keep flushing until the parent ends this process
                 await peer.recv()
         except Exception as error:

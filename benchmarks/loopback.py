@@ -9,10 +9,9 @@ import sys
 from contextlib import contextmanager
 
 from . import peers
-from .harness import BULK, SMALL, run_once
+from .harness import BULK, CROWD, SMALL, run_once
 from .report import Row, ratio
 
-SIZES = [4**power for power in range(3, 13)]
 SPINNER = "import time\nend = time.monotonic() + 300\nwhile time.monotonic() < end: pass"
 
 
@@ -48,26 +47,40 @@ def contest(title, work, size, key, unit, targets, options, ours=peers.Messenger
 
 def run(options):
     compare = functools.partial(contest, options=options)
-    ucxx = {peers.UcxxPolling: 1} if importlib.util.find_spec("ucxx") else {}
-    rivals = {peers.UvloopStream: 1, peers.RawSocket: 1, peers.TrioStream: None}
-    yield from compare("64 B round trip, median", "rtt", SMALL, "rtt_p50_us", "µs", rivals)
-    rivals = {peers.ZmqBlocking: 1, peers.UvloopStream: None}
+    trip = "rtt", SMALL, "rtt_p50_us", "µs"
+    rivals = {peers.RawSocket: 1.25, peers.UvloopStream: None, peers.TrioStream: None}
+    yield from compare("64 B round trip, median", *trip, rivals)
+    rivals = {peers.TrioStream: 1}
+    yield from compare("the same with spin=0", *trip, rivals, ours=peers.MessengerNoSpin)
+    rivals = {peers.ZmqBlocking: 2.5, peers.UvloopStream: None}
     yield from compare("64 B messages", "rate", SMALL, "rate_per_s", "/s", rivals)
-    rivals = {peers.RawSocket: 0.85, peers.ZmqBlocking: 1, **ucxx}
+    ucxx = {peers.UcxxPolling: None} if importlib.util.find_spec("ucxx") else {}
+    rivals = {peers.ZmqBlocking: 1, peers.RawSocket: 0.8, **ucxx}
     yield from compare("4 MiB messages", "rate", BULK, "mb_per_s", "MB/s", rivals)
-    yield from compare(
-        "RPC, plain handler", "rpc", SMALL, "rpc_per_s", "/s", {peers.UvloopStream: 1}
-    )
-    title, rivals = "RPC, async handler and deadline", {peers.Grpc: 7}
-    yield from compare(title, "rpc", SMALL, "rpc_per_s", "/s", rivals, ours=peers.MessengerAsync)
 
 
 def encryption(options):
-    kinds = [peers.MessengerEncrypted, peers.Messenger]
-    sealed, plain = medians(kinds, "rate", BULK, "mb_per_s", options).values()
-    yield ratio("4 MiB messages", sealed, "plain", plain, "MB/s", round(min(1000 / plain, 0.5), 2))
-    sealed, plain = medians(kinds, "rtt", SMALL, "rtt_p50_us", options).values()
-    yield ratio("64 B round trip", sealed, "plain", plain, "µs", lower_is_better=True)
+    compare = functools.partial(contest, options=options, ours=peers.MessengerEncrypted)
+    rival = peers.TlsSocket
+    yield from compare("64 B round trip, median", "rtt", SMALL, "rtt_p50_us", "µs", {rival: 1.25})
+    yield from compare("64 B messages", "rate", SMALL, "rate_per_s", "/s", {rival: None})
+    yield from compare("4 MiB messages", "rate", BULK, "mb_per_s", "MB/s", {rival: 2})
+
+
+def calls(options):
+    compare = functools.partial(contest, key="rpc_per_s", unit="/s", options=options)
+    title = "64 in flight, plain handler"
+    yield from compare(title, "rpc", SMALL, targets={peers.UvloopStream: 1.75})
+    title = "64 in flight, async handler and deadline"
+    yield from compare(title, "rpc", SMALL, targets={peers.Grpc: 12}, ours=peers.MessengerAsync)
+    title = f"{CROWD} connections, each with a 4 KiB call in flight"
+    yield from compare(title, "crowd", 4096, targets={peers.UvloopStream: 1})
+
+
+def sizes(options):
+    for size in (4096 << power for power in range(15)):
+        title = f"{size >> 20} MiB" if size >> 20 else f"{size >> 10} KiB"
+        yield from contest(title, "rate", size, "mb_per_s", "MB/s", {peers.RawSocket: 0.8}, options)
 
 
 @contextmanager
@@ -91,27 +104,3 @@ def spinning(options):
         yield from contest(
             "the same, every core busy", "rtt", SMALL, "rtt_mean_us", "µs", rivals, options
         )
-
-
-def plot(options):
-    from matplotlib import pyplot
-
-    kinds = [
-        peers.Messenger,
-        peers.RawSocket,
-        peers.ZmqBlocking,
-        peers.UvloopStream,
-        peers.TrioStream,
-    ]
-    points = {size: medians(kinds, "rate", size, "mb_per_s", options) for size in SIZES}
-    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for kind in kinds:
-        speeds = [points[size].get(kind) for size in SIZES]
-        axes.loglog(SIZES, speeds, ".-", label=kind.name, linewidth=3 if kind is kinds[0] else 1)
-    axes.set(xlabel="message size (bytes)", ylabel="MB/s", title="One way, over loopback TCP")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(options.plot, dpi=110)
-    for size, figures in points.items():
-        best = max(figures.keys() - kinds[:1], key=figures.get)
-        yield ratio(f"{size:,} B", figures[kinds[0]], best.name, figures[best], "MB/s")

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import logging
 import os
 import socket
+import ssl
 import struct
 from multiprocessing.connection import Connection
 from typing import Any
 
 import msgpack
 import trio
+import trustme
 
 import messenger
 
@@ -33,13 +36,24 @@ class Messenger(Peer):
         listen = f"{HOST}:0" if server else None
         # It is never closed: the harness ends the process.
         self.context = messenger.open_messenger("bench", listen=listen, **self.options())
-        m = await self.context.__aenter__()
+        self.messenger = await self.context.__aenter__()
         if server:
-            side.send(m.address)
-            self.connection = await m.accept()
+            side.send(self.messenger.address)
+        else:
+            self.address = side.recv()
+        await self.connect(server)
+
+    async def open_another(self, server: bool, side: Connection) -> Peer:
+        other = copy.copy(self)
+        await other.connect(server)
+        return other
+
+    async def connect(self, server: bool) -> None:
+        if server:
+            self.connection = await self.messenger.accept()
             channel = await self.connection.accept_channel()
         else:
-            self.connection = await m.connect(side.recv())
+            self.connection = await self.messenger.connect(self.address)
             channel = await self.connection.open_channel("bench")
         self.send, self.recv = channel.send, channel.receive
 
@@ -53,12 +67,13 @@ class Messenger(Peer):
         await messenger.rpc.serve(self.connection, service)
 
     async def caller(self, client: Any, meter: Meter) -> None:
-        while await client.call("echo", BODY) == BODY and meter.tick():
-            pass
+        body = self.body
+        while meter.tick():
+            assert await client.call("echo", body) == body
 
     async def run_rpc(self, meter: Meter) -> None:
         async with messenger.rpc.open_client(self.connection) as client:
-            await self.loop.gather([lambda: self.caller(client, meter)] * IN_FLIGHT)
+            await self.loop.gather([lambda: self.caller(client, meter)] * self.in_flight)
 
 
 class MessengerAsync(Messenger):
@@ -108,8 +123,10 @@ class RawSocket(Peer):
     name, runtime = "blocking sockets", Blocking
 
     async def open(self, server: bool, side: Connection) -> None:
-        self.sock = tcp_socket(server, side)
+        self.sock = self.connect(server, side)
         self.read = self.sock.makefile("rb", buffering=65536).read
+
+    connect = staticmethod(tcp_socket)
 
     async def send(self, data: bytes) -> None:
         for part in framed(data):
@@ -117,6 +134,23 @@ class RawSocket(Peer):
 
     async def recv(self) -> bytes:
         return self.read(LENGTH.unpack(self.read(4))[0])
+
+
+class TlsSocket(RawSocket):
+    """TLS 1.3, whose first choice of cipher is ours too: AES-256-GCM."""
+
+    name = "blocking sockets under ssl"
+
+    @staticmethod
+    def connect(server: bool, side: Connection) -> socket.socket:
+        sock = tcp_socket(server, side)
+        if server:
+            authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert(HOST).configure_cert(context)
+            side.send(authority.cert_pem.bytes().decode())
+            return context.wrap_socket(sock, server_side=True)
+        context = ssl.create_default_context(cadata=side.recv())
+        return context.wrap_socket(sock, server_hostname=HOST)
 
 
 class TrioStream(Peer):

@@ -57,6 +57,6 @@ def run(options):
             f"{bulk * 256e3:.0f} ms",
             "one core at 100 Gb/s",
             f"{share:.0%} of it",
-            "at most 100%",
-            share <= 1,
+            "at most 40%",
+            share <= 0.4,
         )

@@ -1,31 +1,85 @@
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 _Body: TypeAlias = bytes | memoryview
-_Header: TypeAlias = tuple[int, ...]
-_Record: TypeAlias = tuple[_Header, _Body]
+
+class Header:
+    """A record's header. A count that the peer gives is read as at most 2**63 - 1."""
+
+    kind: int
+    unit: int
+    size: int
+    number: int
+    confirmed: int
+    """Records on this rail."""
+    acknowledged: int
+    """Segments, on all rails."""
+
+    def pack(self) -> bytes: ...
+    def pack_checked(self, body: Sequence[_Body]) -> bytes:
+        """Pack it with the checksum of the body's parts, and then one of itself."""
+
+    def unpack(self, data: _Body, start: int) -> None: ...
+    def unpack_checked(self, data: _Body, start: int) -> bool:
+        """False if it is damaged."""
+
+    def matches(self, body: _Body) -> bool:
+        """Whether the body has the checksum that `unpack_checked` found."""
+
+class FrameCursor:
+    """Steps through the frames of a segment."""
+
+    kind: int
+    channel: int
+    size: int
+    left: int
+    """How many bytes follow this frame."""
+
+    def __init__(self, segment: _Body, /) -> None: ...
+    def advance(self) -> bool:
+        """Move to the next frame. False if no whole one is left."""
+
+    def payload(self) -> bytes: ...
+
+class SocketIO:
+    """Moves bytes on a stream socket that it does not own. Each call gives 0 if it would block.
+
+    `failure` makes the exception for an errno and what was being done. The end is ESHUTDOWN.
+    """
+
+    fd: int
+
+    def __init__(self, fd: int, failure: Callable[[int, str], Exception]) -> None: ...
+    def send(self, parts: list[_Body]) -> int: ...
+    def receive_into(self, buffer: memoryview) -> int: ...
+
+class ValueLimits:
+    """`largest` is the largest `bytes` that is plain, and `extension` is msgpack's `ExtType`."""
+
+    def __init__(
+        self, depth: int, elements: int, size: int, largest: int, extension: type
+    ) -> None: ...
+    def measure(self, value: object) -> int:
+        """ELOOP, E2BIG or EMSGSIZE if it is over a limit, -1 if it is plain, and otherwise 0.
+
+        A plain value is all of msgpack's own types, and has no tuple as a key.
+        """
+
+def frame_head(kind: int, channel: int, size: int) -> bytes: ...
+def batch_frame(kind: int, channel: int, batch: list[bytes]) -> bytes:
+    """Make a frame whose payload is a msgpack array of these."""
+
+def cut(data: memoryview, start: int, end: int) -> _Body:
+    """`data[start:end]`, as a copy or a view, whichever is cheaper."""
+
+def allocate(size: int) -> tuple[bytes, memoryview]:
+    """Make a `bytes`, and a view through which to fill it before anyone else sees it."""
+
+def tune_malloc() -> None:
+    """Have glibc reuse the memory of freed messages, for the rest of the process's life."""
 
 def check_msgpack(data: bytes, max_depth: int, max_elements: int, /) -> int:
     """0, or ELOOP if it is too deep, E2BIG if it has too many elements, or else EBADMSG."""
 
-def encode_checked(header: _Header, body: _Body, /) -> tuple[bytes, _Body]:
-    """A record's head, with both checksums, and its body."""
-
-def crc32c(data: bytes | memoryview, /) -> int: ...
-def crc32c_portable(data: bytes | memoryview, /) -> int: ...
-def measure(value: object, limits: tuple[object, ...], /) -> int:
-    """ELOOP, E2BIG or EMSGSIZE if it is over a limit, -1 if it is plain, and otherwise 0.
-
-    `limits` are its depth, elements and size, the largest `bytes` that is plain, and `ExtType`.
-    A plain value is all of msgpack's own types, and has no tuple as a key.
-    """
-
-def new_bytes(size: int, /) -> bytes:
-    """Its content is undefined, and must be filled before anyone sees it."""
-
-def decode_bare(data: memoryview, count: int, /) -> tuple[list[_Record], int]: ...
-def decode_checked(data: memoryview, count: int, /) -> tuple[list[_Record], int]:
-    """Both give the small, sound records that `data[:count]` starts with, and where they end."""
-
-def socket_receive(fd: int, buffer: memoryview, /) -> int: ...
-def socket_send(fd: int, head: bytes, body: bytes | memoryview, /) -> int:
-    """Both give the bytes moved, 0 if they would block, or a negative errno."""
+def crc32c(data: _Body, /) -> int: ...
+def crc32c_portable(data: bytes, /) -> int: ...

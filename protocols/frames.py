@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import struct
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import msgpack
 
+from .._bytes import frame_head
 from .errors import ProtocolError
 from .records import Body
 
@@ -16,7 +16,7 @@ PACKED: Final = 1
 BATCH: Final = 2  # added to RAW or PACKED
 # The payload is a msgpack array. Readers ignore items beyond those that they know.
 OPEN: Final = 4  # name, priority
-ANNOUNCE: Final = 5  # message number, RAW or PACKED, sizes of its parts, true if FRAGMENTs follow
+ANNOUNCE: Final = 5  # message number, RAW or PACKED, sizes of its parts, its last block if pushed
 GRANT: Final = 6  # grant number, message number, [rail, address, key] for each loan
 DONE: Final = 7  # grant number
 CREDIT: Final = 8  # cost consumed so far
@@ -25,21 +25,27 @@ EOF: Final = 10  # nothing more will be sent
 RESET: Final = 11  # reason: as EOF, but the sender gave up
 STOP: Final = 12  # reason: nothing more will be read
 SIZES: Final = 13  # `MAX_PARTS` sizes, which come before those in the next ANNOUNCE
-# The payload is the next `MAX_INLINE` bytes, or the rest, of a part of the last announced message.
-FRAGMENT: Final = 14
+PULL: Final = 14  # whether messages that are worth it should wait for the receiver's own buffer
 
 OVERHEAD: Final = 96
 """What each message costs of a window beyond its bytes: about what Python needs to hold it."""
 MAX_INLINE: Final = 64 << 10
-"""A larger message is announced, and crosses in chunks."""
+"""What a frame holds. A larger message is announced, and crosses in chunks."""
+MAX_WHOLE: Final = 512 << 10
+"""With PUSH, a message of up to this size may instead be a segment by itself."""
 UNIT: Final = 32 << 10
 """Chunks start on a multiple of this."""
 BLOCK: Final = 4 << 20
 """What one grant covers."""
+PUSHED: Final = 1 << 62
+"""Blocks that are pushed have numbers above this, and those that are granted below."""
+MIN_PULL: Final = 256 << 10
+"""For less, a copy costs less than to wait for the receiver's memory, or to register it."""
+MAX_COUNT: Final = 1 << 61
+"""No size or count reaches this, so that sums of them fit in a machine word."""
 MAX_PARTS: Final = 1024
 """How many parts one frame lists."""
 
-FRAME = struct.Struct("<BQI")  # kind, channel, size of the payload
 Frame: TypeAlias = bytes | bytearray
 
 
@@ -53,6 +59,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def within(cls, window: int, max_message: int) -> Sizes:
+        window, max_message = min(window, MAX_COUNT), min(max_message, MAX_COUNT)
         return cls(window, min(MAX_INLINE, window - OVERHEAD, max_message), max_message)
 
 
@@ -70,7 +77,7 @@ def pack(value: object) -> bytes:
 
 def frame(kind: int, channel: int, *fields: object) -> bytes:
     payload = pack(fields)
-    return FRAME.pack(kind, channel, len(payload)) + payload
+    return frame_head(kind, channel, len(payload)) + payload
 
 
 def unpack(payload: Body) -> Any:
@@ -87,10 +94,10 @@ def cost_of(size: int, window: int) -> int:
     return size + OVERHEAD if size + OVERHEAD <= window else OVERHEAD
 
 
-def blocks_of(sizes: list[int], block: int = BLOCK) -> list[tuple[int, int, int]]:
+def blocks_of(sizes: list[int]) -> list[tuple[int, int, int]]:
     """The (part, start, end) of each block of a message, last first."""
     return [
-        (part, start, min(start + block, size))
+        (part, start, min(start + BLOCK, size))
         for part, size in enumerate(sizes)
-        for start in range(0, size, block)
+        for start in range(0, size, BLOCK)
     ][::-1]

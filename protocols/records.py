@@ -7,17 +7,16 @@ connection sends the data again.
 
 from __future__ import annotations
 
-import struct
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives import ciphers
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from .._bytes import crc32c, decode_bare, decode_checked, encode_checked
-from .buffers import allocate
+from .._bytes import Header, allocate, cut
 
 # Kinds. These are plain integers because an enum costs too much on the data path.
-SEGMENT: Final = 0  # frames; `number` is its place among the connection's segments
+SEGMENT: Final = 0  # frames, or one message whose channel and kind are in `unit`
 CHUNK: Final = 1  # part of a large message; `number` is the grant, `unit` the place in it
 PLACED: Final = 2  # stands for a chunk that RDMA WRITE has put in place; the body is its size
 CONTROL: Final = 3  # about rails and the connection; `number` is its place among its kind
@@ -27,15 +26,10 @@ END: Final = 6  # the sender has ended the connection
 
 MAX_BODY: Final = 4 << 20
 
-Header: TypeAlias = tuple[int, ...]
-"""kind, unit, size, number, confirmed (records on this rail), acknowledged (segments)"""
 Body: TypeAlias = bytes | memoryview
-Record: TypeAlias = tuple[Header, Body]
 
-_HEADER = struct.Struct("<HHIQQQ")
-_CHECKED_HEADER = struct.Struct(_HEADER.format + "I")
+_HEAD_SIZE = 32
 _CRC_SIZE = 4
-_CRC_RESIDUE = 0x48674BC7  # of any bytes followed by their own CRC32C
 _TAG_SIZE = 16
 _LARGE = 64 << 10
 _FORGED = "a record failed its authentication"
@@ -45,51 +39,42 @@ class Damaged(Exception):
     """A record failed its checksum or its authentication."""
 
 
-class Seal:
-    """Encodes and decodes one rail's records. This one trusts the link not to damage them."""
+class Encryption:
+    """A large body that has its nonce, and is encrypted as memory is found for the result."""
 
-    head_size = _HEADER.size
-    tag_size = 0
+    def __init__(self, key: bytes, aead: AESGCM, nonce: bytes, plain: Body) -> None:
+        self._key, self._aead, self._nonce, self._plain = key, aead, nonce, memoryview(plain)
+        self._stream: Any = None
+        self._tag = b""
+        self.left = len(plain) + _TAG_SIZE
+        """How many bytes of the result have yet to be taken."""
 
-    def encode(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
-        return _HEADER.pack(*header), body
+    def fill(self, target: memoryview) -> int:
+        """Write as much of the result as fits, and return how much that was."""
+        if self._stream is None:
+            if len(target) >= self.left:  # a stream takes several microseconds to set up
+                count, self.left = self.left, 0
+                self._aead.encrypt_into(self._nonce, self._plain, None, target[:count])
+                return count
+            algorithm, mode = ciphers.algorithms.AES(self._key), ciphers.modes.GCM(self._nonce)
+            self._stream = ciphers.Cipher(algorithm, mode).encryptor()
+        count = min(len(target), len(self._plain))
+        if count:
+            self._stream.update_into(self._plain[:count], target)
+            self._plain = self._plain[count:]
+        if not self._plain and not self._tag:
+            self._stream.finalize()
+            self._tag = self._stream.tag
+        piece = self._tag[: len(target) - count]
+        target[count : count + len(piece)], self._tag = piece, self._tag[len(piece) :]
+        self.left -= count + len(piece)
+        return count + len(piece)
 
-    def decode_small(self, data: memoryview, count: int, /) -> tuple[list[Record], int]:
-        """A short cut: any number of the whole records that `data[:count]` starts with."""
-        return decode_bare(data, count)
-
-    def decode_head(self, head: memoryview) -> Header:
-        return _HEADER.unpack(head)
-
-    def decode_body(self, body: memoryview) -> Body:
-        return body
-
-    def decode_into(self, body: memoryview, target: memoryview) -> None:
-        """Only for a seal with a tag, whose bodies cannot be read straight into place."""
-        raise NotImplementedError
-
-
-class ChecksumSeal(Seal):
-    """Adds a CRC32C of the body to the header, and then one of the header."""
-
-    head_size = _CHECKED_HEADER.size + _CRC_SIZE
-    encode = staticmethod(encode_checked)
-    decode_small = staticmethod(decode_checked)
-
-    def __init__(self) -> None:
-        self._expected = 0
-
-    def decode_head(self, head: memoryview) -> Header:
-        if crc32c(head) != _CRC_RESIDUE:
-            raise Damaged("a header failed its checksum")
-        fields = _CHECKED_HEADER.unpack_from(head)
-        self._expected = fields[6]
-        return fields[:6]
-
-    def decode_body(self, body: memoryview) -> Body:
-        if crc32c(body) != self._expected:
-            raise Damaged("a record failed its checksum")
-        return body
+    def rest(self) -> bytes:
+        """Take all that is left of the result."""
+        data, view = allocate(self.left)
+        self.fill(view)
+        return data
 
 
 class Cipher:
@@ -99,70 +84,106 @@ class Cipher:
     is all that nonces need.
     """
 
-    REKEY_AFTER = 1 << 36  # bytes; well inside GCM's bounds for one key
-
-    def __init__(self, key: bytes) -> None:
-        self._aead = AESGCM(key)
-        self._count = 0
-        self._used = 0
+    def __init__(self, key: bytes, rekey_after: int = 1 << 36) -> None:
+        """The default is well inside GCM's bounds on the bytes under one key."""
+        self._key, self._aead, self._rekey_after = key, AESGCM(key), rekey_after
+        self._count = self._used = 0
 
     def encrypt(self, plain: Body, associated: bytes | None = None) -> bytes:
-        sealed = self._aead.encrypt(self._count.to_bytes(12), plain, associated)
+        sealed = self._aead.encrypt(self._nonce(), plain, associated)
         self._advance(len(sealed))
         return sealed
 
+    def encrypt_later(self, plain: Body) -> Encryption:
+        encryption = Encryption(self._key, self._aead, self._nonce(), plain)
+        self._advance(encryption.left)
+        return encryption
+
     def decrypt(self, sealed: Body, associated: bytes | None = None) -> bytes:
         try:
-            plain = self._aead.decrypt(self._count.to_bytes(12), sealed, associated)
+            plain = self._aead.decrypt(self._nonce(), sealed, associated)
         except InvalidTag:
             raise Damaged(_FORGED) from None
         self._advance(len(sealed))
         return plain
 
-    def encrypt_into(self, plain: Body, sealed: memoryview) -> None:
-        self._aead.encrypt_into(self._count.to_bytes(12), plain, None, sealed)
-        self._advance(len(sealed))
-
     def decrypt_into(self, sealed: Body, plain: memoryview) -> None:
         try:
-            self._aead.decrypt_into(self._count.to_bytes(12), sealed, None, plain)
+            self._aead.decrypt_into(self._nonce(), sealed, None, plain)
         except InvalidTag:
             raise Damaged(_FORGED) from None
         self._advance(len(sealed))
 
+    def _nonce(self) -> bytes:
+        return self._count.to_bytes(12)
+
     def _advance(self, size: int) -> None:
         self._count += 1
         self._used += size
-        if self._used >= self.REKEY_AFTER:  # Noise, section 4.2
-            self._aead = AESGCM(self._aead.encrypt(bytes(4) + b"\xff" * 8, bytes(32), None)[:32])
-            self._used = 0
+        if self._used >= self._rekey_after:  # Noise, section 4.2
+            self._key = self._aead.encrypt(bytes(4) + b"\xff" * 8, bytes(32), None)[:32]
+            self._aead, self._used = AESGCM(self._key), 0
+
+
+class Seal:
+    """Encodes and decodes one rail's records. This one trusts the link not to damage them."""
+
+    def __init__(self) -> None:
+        self.head_size, self.tag_size = _HEAD_SIZE, 0
+
+    def encode(self, header: Header, body: list[Body]) -> list[Any]:
+        """Return the parts to send, of which the last may be an `Encryption`."""
+        return [header.pack(), *body]
+
+    def decode_head(self, header: Header, data: memoryview, start: int) -> None:
+        header.unpack(data, start)
+
+    def decode_body(self, header: Header, body: Body) -> Body:
+        return body
+
+    def decode_into(self, body: Body, target: memoryview) -> None:
+        """Only for a seal with a tag, whose bodies cannot be read straight into place."""
+        raise NotImplementedError
+
+
+class ChecksumSeal(Seal):
+    """Adds a CRC32C of the body to the header, and then one of the header."""
+
+    def __init__(self) -> None:
+        self.head_size, self.tag_size = _HEAD_SIZE + 2 * _CRC_SIZE, 0
+
+    def encode(self, header: Header, body: list[Body]) -> list[Any]:
+        return [header.pack_checked(body), *body]
+
+    def decode_head(self, header: Header, data: memoryview, start: int) -> None:
+        if not header.unpack_checked(data, start):
+            raise Damaged("a header failed its checksum")
+
+    def decode_body(self, header: Header, body: Body) -> Body:
+        if not header.matches(body):
+            raise Damaged("a record failed its checksum")
+        return body
 
 
 class CipherSeal(Seal):
     """Encrypts the header and the body apart, so that even the size is authenticated first."""
 
-    head_size = _HEADER.size + _TAG_SIZE
-    tag_size = _TAG_SIZE
-
     def __init__(self, sending: Cipher, receiving: Cipher) -> None:
-        self._encrypt, self._decrypt = sending.encrypt, receiving.decrypt
-        self._encrypt_into, self._decrypt_into = sending.encrypt_into, receiving.decrypt_into
+        self.head_size, self.tag_size = _HEAD_SIZE + _TAG_SIZE, _TAG_SIZE
+        self._sending, self._receiving = sending, receiving
 
-    def encode(self, header: Header, body: Body, /) -> tuple[bytes, Body]:
-        head = self._encrypt(_HEADER.pack(*header))
-        if len(body) < _LARGE:
-            return head, self._encrypt(body)
-        self._encrypt_into(body, sealed := allocate(len(body) + _TAG_SIZE)[1])
-        return head, sealed
+    def encode(self, header: Header, body: list[Body]) -> list[Any]:
+        head = self._sending.encrypt(header.pack())
+        plain = body[0] if len(body) == 1 else b"".join(body)
+        if header.size < _LARGE:
+            return [head, self._sending.encrypt(plain)]
+        return [head, self._sending.encrypt_later(plain)]
 
-    def decode_small(self, data: memoryview, count: int, /) -> tuple[list[Record], int]:
-        return [], 0
+    def decode_head(self, header: Header, data: memoryview, start: int) -> None:
+        header.unpack(self._receiving.decrypt(cut(data, start, start + self.head_size)), 0)
 
-    def decode_head(self, head: memoryview) -> Header:
-        return _HEADER.unpack(self._decrypt(head))
+    def decode_body(self, header: Header, body: Body) -> Body:
+        return self._receiving.decrypt(body)
 
-    def decode_body(self, body: memoryview) -> Body:
-        return self._decrypt(body)
-
-    def decode_into(self, body: memoryview, target: memoryview) -> None:
-        self._decrypt_into(body, target)
+    def decode_into(self, body: Body, target: memoryview) -> None:
+        self._receiving.decrypt_into(body, target)

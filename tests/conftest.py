@@ -1,12 +1,18 @@
 import logging
 import os
 import signal
+import sys
 import tempfile
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import messenger
+
 from .release.install import install
+from .source import compiled_sources
 
 settings.register_profile(
     "seeded",
@@ -16,6 +22,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "tests.interpreted" not in sys.modules:
+        config.hook.pytest_deselected(items=[i for i in items if "interpreted" in i.keywords])
+        items[:] = [item for item in items if "interpreted" not in item.keywords]
+
+
+def pytest_sessionstart():
+    """Or a test would pass over a change that has not been built."""
+    package = Path(messenger.__file__).parent
+    if "tests.interpreted" not in sys.modules and (package.parent / "setup.py").exists():
+        for source in compiled_sources():
+            built = source.with_suffix(EXTENSION_SUFFIXES[0])
+            if source.stat().st_mtime > built.stat().st_mtime:
+                pytest.exit(f"{source} has changed since it was compiled. Run `make build`.")
 
 
 @pytest.fixture(autouse=True)

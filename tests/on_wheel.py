@@ -72,10 +72,12 @@ def check(version, wheel, folder):
     if version != VERSIONS[0] and "--all" not in sys.argv:
         left_out += " or standin or netns or hypothesis or slow"
     own = folder / "venv/bin/python"
+    pytest = [own, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
     commands = [
         [python, "-m", "venv", "--without-pip", "venv"],
         [sys.executable, "-m", "pip", "--python", own, "install", "-q", wheel, "--group", "test"],
-        [own, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal", "-m", f"not ({left_out})"],
+        [*pytest, "-m", f"not ({left_out})"],
+        [*pytest, "-m", f"interpreted and not ({left_out})", "-p", "tests.interpreted"],
     ]
     return not any(subprocess.run(command, cwd=folder).returncode for command in commands)
 

@@ -42,3 +42,11 @@ def _read(package):
 
 
 MODULES = dict(sorted(_read(Path(messenger.__file__).parent)))
+
+
+def compiled_sources():
+    """The Python files that are compiled."""
+    for folder, _, files in os.walk(Path(messenger.__file__).parent, followlinks=True):
+        for name in files:
+            if name.endswith(".pxd") and f"{name[:-4]}.py" in files:
+                yield Path(folder, name).with_suffix(".py")

@@ -12,7 +12,9 @@ import trio
 import messenger
 from messenger import rpc
 from messenger._driver.codec import Codec
-from messenger._runtime.tasks import WaitQueue, open_background
+from messenger._runtime import waiting
+from messenger._runtime.tasks import open_background
+from messenger._runtime.waiting import WaitQueue
 from messenger.protocols import frames
 from messenger.protocols.connection import ConnectionCore, inbound
 from messenger.protocols.paths import PathMachine
@@ -82,7 +84,7 @@ def test_leaving_a_queue_takes_no_search(monkeypatch):
 
         __hash__ = object.__hash__
 
-    monkeypatch.setattr(trio.lowlevel, "current_task", Task)
+    monkeypatch.setattr(waiting, "current_task", Task)
     queue = WaitQueue()
     tasks = [queue.join() for _ in range(100)]
     for task in reversed(tasks[1:]):
@@ -102,6 +104,7 @@ def fail_for(monkeypatch, owner, name, condition, error):
     monkeypatch.setattr(owner, name, failing)
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("step", ["allocate", "decode"])
 @simulated
 async def test_a_receive_that_finds_no_memory_can_be_repeated(fabric, monkeypatch, step):
@@ -121,6 +124,7 @@ async def test_a_receive_that_finds_no_memory_can_be_repeated(fabric, monkeypatc
         await transfer(link.x, link.y, [noise(100 * KIB)] * 30)
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_an_argument_that_does_not_fit_ends_only_its_own_connection(fabric, monkeypatch):
     service = rpc.Service()
@@ -137,6 +141,7 @@ async def test_an_argument_that_does_not_fit_ends_only_its_own_connection(fabric
             assert await other.call("len", b"abc") == 3
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_a_message_that_does_not_fit_does_not_end_a_daemon(fabric, monkeypatch):
     async with open_cluster(fabric) as cluster:
@@ -149,6 +154,7 @@ async def test_a_message_that_does_not_fit_does_not_end_a_daemon(fabric, monkeyp
         assert b.heard("a") == ["connect", 1]
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
@@ -185,6 +191,7 @@ async def test_a_bug_in_one_connection_s_work_ends_only_that(fabric, monkeypatch
         assert len(link.a.statistics().connections) == len(link.b.statistics().connections) == 1
 
 
+@pytest.mark.interpreted
 @simulated
 async def test_ctrl_c_is_held_back_in_the_layers_and_not_in_their_handlers(fabric, monkeypatch):
     def note(where):

@@ -154,14 +154,18 @@ def test_delivery_holds_whatever_happens():
     explore()
 
 
-def forget_duplicates(self, number, body, deliver, receive=sequence.Sequencer.receive):
-    deliver(body) if number <= self.delivered else receive(self, number, body, deliver)
+def forget_duplicates(self, number, unit, body, admit=sequence.Sequencer.admit):
+    if number > self.delivered:
+        return admit(self, number, unit, body)
+    self.delivered -= 1  # which `advance` undoes
+    return True
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage"),
     [
-        (sequence.Sequencer, "receive", forget_duplicates),
+        (sequence.Sequencer, "admit", forget_duplicates),
         (core.ConnectionCore, "_requeue", lambda self, rail: None),
         (inbound.Inbound, "give_credit", lambda self: None),
     ],

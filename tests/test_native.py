@@ -4,19 +4,20 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from messenger._bytes import crc32c, crc32c_portable
+from messenger._bytes import FrameCursor, Header, batch_frame, crc32c, crc32c_portable
 from messenger.protocols.connection.reader import RecordReader
-from messenger.protocols.errors import ProtocolError
-from messenger.protocols.records import ChecksumSeal, Damaged, Seal
+from messenger.protocols.records import ChecksumSeal, Cipher, Damaged, Seal
 
 from .standin.build import sanitizer_environment
 from .support import noise
 
 DATA = memoryview(noise(70_000))
+FIELDS = "kind", "unit", "size", "number", "confirmed", "acknowledged"
 
 
 def test_crc32c_gives_the_published_values():
@@ -32,41 +33,27 @@ def test_crc32c_gives_the_published_values():
 @given(st.integers(0, 64), st.integers(0, 4200) | st.integers(0, 69_000))
 def test_the_processor_s_crc32c_agrees_with_the_portable_one(start, size):
     view = DATA[start : start + size]
-    assert crc32c(view) == crc32c_portable(view)
-
-
-class SlowSeal(Seal):
-    """Reads every record in Python, as only large ones otherwise are."""
-
-    def decode_small(self, data, count):
-        return [], 0
-
-
-class SlowChecksumSeal(SlowSeal, ChecksumSeal):
-    def encode(self, header, body):
-        head = struct.pack("<HHIQQQI", *header, crc32c(body))
-        return head + struct.pack("<I", crc32c(head)), body
+    assert crc32c(view) == crc32c_portable(bytes(view))
 
 
 def read_all(seal, data, step):
     reader, records = RecordReader(seal, memoryview(bytearray(1 << 15)), lambda *_: None), []
-    try:
-        while data:
-            count = min(len(data), len(reader.room), step)
-            reader.room[:count], data = data[:count], data[count:]
-            records += [(header, bytes(body)) for header, body in reader.advance(count)]
-    except (Damaged, ProtocolError) as error:
-        records.append(str(error))
+    while data:
+        count = min(len(data), len(reader.room), step)
+        reader.room[:count], data = data[:count], data[count:]
+        reader.feed(count)
+        while (body := reader.next_body()) is not None:
+            records.append((tuple(getattr(reader.header, name) for name in FIELDS), bytes(body)))
     return records
 
 
 @given(
-    st.sampled_from([(Seal, SlowSeal), (ChecksumSeal, SlowChecksumSeal)]),
+    st.booleans(),
     st.lists(
         st.tuples(
             *[st.integers(0, 2**16 - 1)] * 2,
-            st.integers(0, 99) | st.integers(4090, 4100),
-            *[st.integers(0, 2**64 - 1)] * 3,
+            st.integers(0, 99) | st.integers(1020, 1030),
+            *[st.integers(0, 2**63 - 1)] * 3,
         ),
         min_size=1,
         max_size=5,
@@ -74,14 +61,43 @@ def read_all(seal, data, step):
     st.integers(1, 300) | st.just(1 << 15),
     st.data(),
 )
-def test_the_quick_seals_agree_with_the_plain_ones(seals, headers, step, data):
-    records = [(header, bytes(DATA[: header[2]])) for header in headers]
-    quick, plain = (b"".join(b"".join(seal().encode(*each)) for each in records) for seal in seals)
-    assert quick == plain
-    assert read_all(seals[0](), quick, step) == records
-    damaged = bytearray(quick)
-    damaged[data.draw(st.integers(0, min(len(quick) - 1, 300)))] ^= data.draw(st.integers(1, 255))
-    assert read_all(seals[0](), damaged, step) == read_all(seals[1](), damaged, step)
+def test_records_are_laid_out_as_the_manual_says(checked, headers, step, data):
+    records, ours, expected = [(each, bytes(DATA[: each[2]])) for each in headers], b"", b""
+    seal = ChecksumSeal() if checked else Seal()
+    for fields, body in records:
+        header, head = Header(), struct.pack("<HHIQQQ", *fields)
+        for name, value in zip(FIELDS, fields, strict=True):
+            setattr(header, name, value)
+        ours += b"".join(seal.encode(header, [body[:7], memoryview(body)[7:]]))
+        if checked:
+            head += struct.pack("<I", crc32c(body))
+            head += struct.pack("<I", crc32c(head))
+        expected += head + body
+    assert ours == expected and read_all(seal, ours, step) == records
+    if checked:
+        damaged = bytearray(ours)
+        damaged[data.draw(st.integers(0, len(ours) - 1))] ^= data.draw(st.integers(1, 255))
+        with pytest.raises(Damaged):
+            read_all(seal, damaged, step)
+
+
+@given(st.lists(st.integers(0, 3) | st.integers(254, 258) | st.integers(0, 1500), max_size=40))
+def test_a_batch_is_what_msgpack_would_make(sizes):
+    batch = [bytes(DATA[size : 2 * size]) for size in sizes]
+    cursor = FrameCursor(batch_frame(2, 7, batch))
+    assert cursor.advance() and (cursor.kind, cursor.channel, cursor.left) == (2, 7, 0)
+    assert cursor.payload() == msgpack.packb(batch) and not cursor.advance()
+
+
+@given(st.integers(0, 60), st.lists(st.integers(0, 70), max_size=6))
+def test_a_body_that_is_encrypted_in_pieces_is_the_same(size, rooms):
+    plain, sealed = DATA[:size], b""
+    encryption = Cipher(bytes(32)).encrypt_later(plain)
+    for room in map(bytearray, rooms):
+        if encryption.left:
+            sealed += room[: encryption.fill(memoryview(room))]
+    sealed += encryption.rest() if encryption.left else b""
+    assert sealed == Cipher(bytes(32)).encrypt(plain)
 
 
 @pytest.mark.slow

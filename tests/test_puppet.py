@@ -1,11 +1,13 @@
 """The lab's verdicts rest on what a puppet counts."""
 
+import itertools
+
 import pytest
 import trio
 
-from messenger._runtime.scheduling import TimeSlice
 from messenger._runtime.tasks import open_background
 from messenger.testing import Fabric
+from messenger.testing._platform import SimulatedPlatform
 
 from .puppet import Puppet
 from .support import KIB, connected
@@ -24,7 +26,7 @@ class Countdown(trio.abc.Instrument):
 @pytest.mark.parametrize("seed", range(4))
 def test_a_sender_that_is_stopped_at_any_step_counts_what_arrives(seed, monkeypatch):
     # As on an emulated processor, where every call uses up its time slice.
-    monkeypatch.setattr(TimeSlice, "renew", lambda self: None)
+    monkeypatch.setattr(SimulatedPlatform, "clock", itertools.count().__next__)
 
     async def stop_after(fabric, steps):
         async with connected(fabric, window=256 * KIB) as pair, open_background() as nursery:

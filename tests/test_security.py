@@ -99,7 +99,13 @@ async def test_no_nonce_repeats_across_rails_directions_or_resending(fabric, mon
             used.append((self.key, nonce))
             return real(self.key).encrypt(nonce, *rest)
 
+    def stream(algorithm, mode):
+        used.append((algorithm.key, mode.initialization_vector))
+        return real_stream(algorithm, mode)
+
+    real_stream = records.ciphers.Cipher
     monkeypatch.setattr(records, "AESGCM", Spy)
+    monkeypatch.setattr(records.ciphers, "Cipher", stream)
     async with connected(fabric, secret=SECRET) as link, trio.open_nursery() as nursery:
         nursery.start_soon(fabric.play, [Fault(n / 500, "reset", "a", n % 3) for n in range(9)])
         nursery.start_soon(transfer, link.x, link.y, mixed(24))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from .source import MODULES, Module
+from .source import MODULES, Module, compiled_sources
 
 ARCHITECTURE = Path(__file__).parents[1] / "docs" / "architecture.md"
 
@@ -35,11 +35,11 @@ MAY_IMPORT = {
     "_admin": _COMMON | {"_runtime"},
     "_driver": _COMMON | {"transports", "_runtime", "_bytes"},
     "_paths": _HOST | {"_runtime", "_driver"},
-    "_api": _HOST | {"_runtime", "_driver", "_paths", "_admin"},
+    "_api": _HOST | {"_bytes", "_runtime", "_driver", "_paths", "_admin"},
     "rpc": _LAYER,
     "dispatch": _LAYER,
     "metrics": _LAYER,
-    "testing": _HOST | {"_runtime", "_api"},
+    "testing": _HOST | {"_bytes", "_runtime", "_api"},
     "cli": _HOST | {"_runtime", "_admin", "_api", "rpc"},
     "__main__": {"cli"},
     "": _LAYER | {"rpc", "dispatch", "testing"},
@@ -175,6 +175,23 @@ def test_the_rule_can_be_broken(rule, sample):
 def test_every_folder_has_a_layer_and_the_layers_have_an_order():
     assert set(map(folder, MODULES)) == set(MAY_IMPORT)
     graphlib.TopologicalSorter(MAY_IMPORT).prepare()
+
+
+def test_what_is_compiled_is_as_reachable_as_in_python():
+    """A `cdef` member is hidden from any caller that does not know the object's type."""
+    for source in compiled_sources():
+        text = re.sub(r"\[.*?\]", "", source.with_suffix(".pxd").read_text())
+        members = re.findall(r"^    cdef (?!public )(?:long long |[\w.]+ )?([\w, ]+)", text, re.M)
+        assert all(name[0] == "_" for each in members for name in each.split(", ")), source
+
+
+def test_nothing_compiled_counts_on_a_mark_for_ctrl_c():
+    """trio looks for those on Python's frames."""
+    sources = list(compiled_sources())
+    assert sources
+    assert [
+        each for each in sources if re.search(r"ki_protection|@protected", each.read_text())
+    ] == []
 
 
 def test_the_manual_introduces_classes_that_exist_and_say_what_they_are():

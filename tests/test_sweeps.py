@@ -82,6 +82,7 @@ def links(fabric):
     return {link for name in "ab" for link in fabric.host(name).cards[0]._nic.links}
 
 
+@pytest.mark.interpreted
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("name", FABRICS)
 def test_each_allocation_can_fail(name):
@@ -134,6 +135,7 @@ def test_each_allocation_can_fail(name):
     assert sweep.interrupted > 1000
 
 
+@pytest.mark.interpreted
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_each_allocation_of_connecting_can_fail():
     async def accept_all(b):

@@ -1,15 +1,15 @@
 """Each use of trio's private names agrees with the public API, and can do without them."""
 
 import signal
+import socket
 from types import SimpleNamespace
 
 import pytest
 import trio
 import trio.testing
 
-from messenger._api import channel
 from messenger._runtime import trio_internals
-from messenger._runtime.trio_internals import may_be_cancelled
+from messenger._runtime.trio_internals import CurrentTask, RunQueue, trio_clock
 from messenger.testing import Fabric
 
 from .support import connected, transfer
@@ -18,45 +18,73 @@ from .support import connected, transfer
 @pytest.fixture
 def later_trio(monkeypatch):
     """A trio with the same public API, and none of the private names."""
-    lowlevel = SimpleNamespace(
-        current_task=object, current_statistics=trio.lowlevel.current_statistics
+    lowlevel = SimpleNamespace(current_task=Task, current_clock=trio.lowlevel.current_clock)
+    later = SimpleNamespace(
+        lowlevel=lowlevel,
+        current_effective_deadline=trio.current_effective_deadline,
+        __version__="9",
     )
-    monkeypatch.setattr(trio_internals, "trio", SimpleNamespace(lowlevel=lowlevel, __version__="9"))
+    monkeypatch.setattr(trio_internals, "trio", later)
+    return lowlevel
 
 
-@pytest.mark.parametrize("private", [True, False])
-async def test_the_run_queue_counts_the_tasks_that_are_ready(request, private):
-    if not private:
-        request.getfixturevalue("later_trio")
-    queue = trio_internals.run_queue()
-    assert isinstance(queue, trio_internals._PublicRunQueue) != private
+class Task:
+    pass
+
+
+async def test_the_run_queue_sees_the_next_batch_and_the_rest_of_this_one():
+    async def look():
+        seen.append(queue.is_empty())
+
+    queue, seen = RunQueue(), []
     await trio.testing.wait_all_tasks_blocked()
-    assert not queue
+    assert queue.is_empty()
     async with trio.open_nursery() as nursery:
         for _ in range(3):
-            nursery.start_soon(trio.sleep, 0)
-        assert len(queue) == 3
+            nursery.start_soon(look)
+        assert not queue.is_empty()
+    assert seen == [False, False, True]
 
 
-async def test_the_cancellation_test_follows_scopes_and_shields():
-    assert not may_be_cancelled()
-    with trio.CancelScope() as scope:
-        scope.cancel()
-        assert may_be_cancelled()
+async def test_the_run_queue_sees_a_descriptor_that_a_task_waits_for():
+    queue, (ours, theirs) = RunQueue(), socket.socketpair()
+    with ours, theirs:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.lowlevel.wait_readable, ours)
+            await trio.testing.wait_all_tasks_blocked()
+            assert not queue.has_io()
+            theirs.send(b"x")
+            assert queue.has_io()
+
+
+async def test_a_run_queue_that_cannot_be_seen_is_never_empty(later_trio):
+    await trio.testing.wait_all_tasks_blocked()
+    assert not RunQueue().is_empty()
+
+
+async def test_the_current_task_follows_scopes_and_shields():
+    async def check(cancelled):
+        assert task.get() is trio.lowlevel.current_task() and task.may_be_cancelled() == cancelled
+        assert task.effective_deadline() == trio.current_effective_deadline()
+
+    task = CurrentTask()
+    await check(False)
+    with trio.move_on_after(100) as outer, trio.move_on_after(200):
+        await check(False)
+        with trio.move_on_after(300, shield=True):
+            await check(False)
+        outer.cancel()
+        await check(True)
         with trio.CancelScope(shield=True):
-            assert not may_be_cancelled()
-            await trio.lowlevel.checkpoint()
-    with trio.testing.assert_checkpoints():
-        may_be_cancelled()
-        await trio.lowlevel.cancel_shielded_checkpoint()
+            await check(False)
 
 
-def test_the_cancellation_test_sees_a_ctrl_c_that_trio_has_put_off():
+def test_the_current_task_sees_a_ctrl_c_that_trio_has_put_off(ctrl_c):
     seen = []
 
     async def main():
         trio.lowlevel.enable_ki_protection(lambda: signal.raise_signal(signal.SIGINT))()
-        seen.append(may_be_cancelled())
+        seen.append(CurrentTask().may_be_cancelled())
         await trio.lowlevel.checkpoint_if_cancelled()
 
     with pytest.raises(KeyboardInterrupt):
@@ -64,9 +92,18 @@ def test_the_cancellation_test_sees_a_ctrl_c_that_trio_has_put_off():
     assert seen == [True]
 
 
-async def test_channels_work_and_cancel_on_the_public_api_alone(later_trio, monkeypatch):
-    monkeypatch.setattr(channel, "may_be_cancelled", trio_internals._cancellation_test())
+@pytest.mark.parametrize("clock", [None, trio.testing.MockClock(rate=3)])
+def test_our_clock_reads_as_trio_s(clock):
+    async def main():
+        ours = trio_clock()
+        assert trio.current_time() - 1e-9 <= ours.now() <= trio.current_time() + 1e-9
+
+    trio.run(main, clock=clock)
+
+
+async def test_channels_work_and_cancel_on_the_public_api_alone(later_trio):
     async with connected() as link:
+        later_trio.current_task = trio.lowlevel.current_task
         await transfer(link.x, link.y, [b"one", b"two"])
         with trio.CancelScope() as scope:
             scope.cancel()

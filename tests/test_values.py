@@ -115,6 +115,7 @@ def doubled(leaf, times, pair=lambda one: [one, one]):
     return leaf
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("make", "limit"),
     [

@@ -149,12 +149,12 @@ __attribute__((constructor)) static void choose(void)
 #endif
 }
 
-uint32_t msgr_crc32c(const void *data, size_t size)
+uint32_t msgr_crc32c(uint32_t crc, const void *data, size_t size)
 {
-	return ~best(~0u, data, size);
+	return ~best(~crc, data, size);
 }
 
-uint32_t msgr_crc32c_portable(const void *data, size_t size)
+uint32_t msgr_crc32c_portable(uint32_t crc, const void *data, size_t size)
 {
-	return ~by_table(~0u, data, size);
+	return ~by_table(~crc, data, size);
 }

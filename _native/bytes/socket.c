@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/uio.h>
 
 static ssize_t outcome(ssize_t moved)
 {
@@ -12,20 +11,17 @@ static ssize_t outcome(ssize_t moved)
 	return errno == EAGAIN || errno == EINTR ? 0 : -errno;
 }
 
-ssize_t msgr_socket_send(int fd, const void *head, size_t head_size, const void *body,
-			 size_t body_size)
+ssize_t msgr_socket_send(int fd, struct iovec *parts, size_t count, size_t size)
 {
-	struct iovec parts[] = { { (void *)head, head_size }, { (void *)body, body_size } };
-	struct msghdr message = { .msg_iov = parts, .msg_iovlen = 2 };
-	char whole[1024];
+	struct msghdr message = { .msg_iov = parts, .msg_iovlen = count };
+	char whole[1024], *end = whole;
 
+	if (size > sizeof(whole))
+		return outcome(sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL));
 	/* For so little, copying is cheaper than having the kernel fetch the vector. */
-	if (head_size + body_size <= sizeof(whole)) {
-		memcpy(whole, head, head_size);
-		memcpy(whole + head_size, body, body_size);
-		return outcome(send(fd, whole, head_size + body_size, MSG_DONTWAIT | MSG_NOSIGNAL));
-	}
-	return outcome(sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL));
+	for (size_t i = 0; i < count; end += parts[i++].iov_len)
+		memcpy(end, parts[i].iov_base, parts[i].iov_len);
+	return outcome(send(fd, whole, size, MSG_DONTWAIT | MSG_NOSIGNAL));
 }
 
 ssize_t msgr_socket_receive(int fd, void *buffer, size_t size)

@@ -1,8 +1,6 @@
 /* Measures a Python object before it is packed. */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
-#define Py_LIMITED_API 0x030b0000
 #include <Python.h>
 
 #include <stdbool.h>

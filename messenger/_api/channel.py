@@ -17,19 +17,18 @@ from typing import Any, final
 import trio
 from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
 
+from .._driver.channel import ChannelDriver
 from .._driver.connection import ConnectionDriver
 from .._driver.copying import copy, snapshot
-from .._driver.views import release, size_of, writable_view
+from .._driver.views import release, size_of, whole_bytes, writable_view
 from .._errors import BufferMismatch, ChannelBroken, ClosedError, CloseTimeout, EncodeError
 from .._runtime.interrupts import protected
-from .._runtime.trio_internals import may_be_cancelled
 from .._statistics import ChannelStatistics
 from ..protocols.connection import (
     CHANNEL_CLOSED,
     CLOSED,
     ChannelStatus,
     Head,
-    Message,
     ReceiveState,
     Release,
 )
@@ -55,7 +54,8 @@ class Channel(trio.abc.Channel[Any]):
     def __init__(self, driver: ConnectionDriver, number: int, name: str, priority: int) -> None:
         self._driver, self._core, self._codec = driver, driver.core, driver.codec
         self._number, self._name, self._priority = number, name, priority
-        self._waiters = waiters = driver.add_channel(number)
+        self._end = ChannelDriver(driver, number)
+        self._waiters = waiters = self._end.waiters
         self._senders, self._receivers = waiters.senders, waiters.receivers
         self._close_interrupted = False
         self._slice = driver.runtime.time_slice
@@ -63,7 +63,7 @@ class Channel(trio.abc.Channel[Any]):
 
     def __del__(self) -> None:
         # Another finalizer may revive it, and then finds it closed, as it would a file.
-        self._number = self._core.forget_channel(self._number)
+        self._number = self._end.number = self._core.forget_channel(self._number)
 
     def __repr__(self) -> str:
         return f"<messenger.Channel {self.name!r} with {self._driver.terms.name!r}>"
@@ -95,27 +95,27 @@ class Channel(trio.abc.Channel[Any]):
 
         If it is cancelled, nothing is sent. Once it returns, the caller may change its buffers.
         """
-        if may_be_cancelled():
+        try:
+            if type(value) is bytes and self._end.send_at_once(value):
+                return
+        except Exception as error:
+            self._contain(error)
+            raise
+        if is_due := self._end.needs_checkpoint():
             await checkpoint_if_cancelled()
-        kind, has_views = RAW, False
+        kind = RAW
         if type(value) is not bytes:
             value, kind = self._codec.encode(value)
-            has_views = type(value) is list  # of memory that may have to be copied first
         try:
-            if (
-                has_views
-                or self._senders.first
-                or not self._core.try_send(self._number, value, kind, 0)
-            ):
+            # A list holds views of memory that may have to be copied first.
+            if type(value) is list or not self._end.try_send(value, kind):
                 try:
                     await self._send_in_turn(value, kind)
                 finally:
                     release(value)
-            elif not self._driver.flush_is_due:
-                self._driver.on_queued()
-            time_slice = self._slice
-            if time_slice.clock() > time_slice.ends:
-                await time_slice.yield_now()
+            if is_due:
+                self._driver.read_carriers()  # for less than it would cost to wake the poller
+                await self._slice.yield_if_over()
         except Exception as error:
             self._contain(error)
             raise
@@ -159,11 +159,13 @@ class Channel(trio.abc.Channel[Any]):
                 data = b"".join(parts)
             else:
                 data = parts if tag else await snapshot(parts)
+                if len(data) == 1 and (whole := whole_bytes(data[0])):
+                    data = whole
             while not self._core.try_send(self._number, data, kind, tag):
                 await self._wait_for_room(task, size)
         finally:
             self._senders.leave(task)
-        self._driver.on_queued()
+        self._driver.on_queued(size)
 
     async def _wait_for_room(self, task: Task, size: int) -> None:
         while not (self._senders.first is task and self._core.has_room(self._number, size)):
@@ -231,32 +233,22 @@ class Channel(trio.abc.Channel[Any]):
 
     async def receive(self) -> Any:
         """The next message. Raises `trio.EndOfChannel` after the last. Cancelling loses nothing."""
-        if may_be_cancelled():
-            await checkpoint_if_cancelled()
-        core, message = self._core, None
         try:
-            if not self._receivers.first:
-                message = core.try_receive(self._number, None)
-                if core.has_urgent:
-                    self._driver.flush()
-                if message is None and self._driver.poll():
-                    message = self._try_receive()
-            if message is None:
-                message = await self._receive_in_turn()
-            value: Any = message
-            if type(message) is tuple:
-                try:
-                    value = self._codec.decode(message)
-                except MemoryError:
-                    core.put_back(self._number, message)
-                    raise OutOfMemory("the next message does not fit once it is unpacked") from None
-            time_slice = self._slice
-            if time_slice.clock() > time_slice.ends:
-                await time_slice.yield_now()
+            if self._end.needs_checkpoint():
+                await self._slice.checkpoint()
+            message = self._end.poll()
+            if message is None and (message := await self._end.receive_in_turn()) is None:
+                raise self._end_of_input()
+            if type(message) is not tuple:
+                return message
+            try:
+                return self._codec.decode(message)
+            except MemoryError:
+                self._core.put_back(self._number, message)
+                raise OutOfMemory("the next message does not fit once it is unpacked") from None
         except Exception as error:
             self._contain(error, receiving=True)
             raise
-        return value
 
     async def __anext__(self) -> Any:
         try:
@@ -291,50 +283,21 @@ class Channel(trio.abc.Channel[Any]):
         await self._slice.yield_if_over()
         return size
 
-    def _try_receive(self, into: memoryview | None = None) -> Message | None:
-        core = self._core
-        message = core.try_receive(self._number, into)
-        if core.has_urgent:
-            self._driver.flush()
-        return message
-
-    async def _receive_in_turn(self) -> Message:
-        task = self._receivers.join()
-        try:
-            if await self._receivers.wait_turn(task):
-                self._slice.renew()
-            while (message := self._try_receive()) is None:
-                await self._wait_for_input(task)
-            return message
-        finally:
-            self._receivers.leave(task)
-
     async def _fill(self, task: Task, view: memoryview) -> int:
         while True:
             if head := self._core.peek(self._number):
                 _check_fit(head, len(view))
                 if head.data is not None:
                     await copy(view, memoryview(head.data))
-            if self._try_receive(view) is not None:
+            if self._end.try_receive(view) is not None:
                 assert head
                 return head.size
-            await self._wait_for_input(task)
+            if not await self._end.wait_for_input(task):
+                raise self._end_of_input()
 
-    async def _wait_for_input(self, task: Task) -> None:
-        """The first in the queue reads a large message itself, for as long as it keeps coming."""
-        time_slice = self._slice
-        if not self._core.unread(self._number):
-            if not self._core.watch_input(self._number):
-                failure = self._check_open().failure
-                raise self._broken(failure) if failure else trio.EndOfChannel
-            await self._receivers.sleep(task)
-        elif not self._driver.poll():
-            await self._receivers.sleep(task)
-        elif time_slice.clock() > time_slice.ends:
-            await checkpoint()
-        else:
-            return
-        time_slice.renew()
+    def _end_of_input(self) -> Exception:
+        failure = self._check_open().failure
+        return self._broken(failure) if failure else trio.EndOfChannel()
 
     async def _release_buffer(self) -> None:
         """Move whatever has landed in the caller's buffer, and not been received, out of it."""

@@ -18,7 +18,7 @@ from .._paths.agreement import Agreement, Dialled
 from .._paths.driver import PathDriver
 from .._runtime.interrupts import protected
 from .._runtime.runtime import Runtime
-from .._runtime.tasks import WaitQueue
+from .._runtime.waiting import WaitQueue
 from .._statistics import ConnectionStatistics, Peer, RailEvent
 from ..protocols.connection import CLOSED, ChannelFinished, ChannelOpened, Ended, SendState
 from ..protocols.errors import Reason

@@ -15,7 +15,7 @@ from .._paths.dialler import request_connection
 from .._paths.dials import DialDeadlines
 from .._paths.driver import PathDriver
 from .._runtime.runtime import Runtime
-from .._runtime.tasks import WaitQueue
+from .._runtime.waiting import WaitQueue
 from ..fabric.address import Address
 from ..fabric.offer import check_selectors
 from ..protocols.errors import ProtocolError, Reason

@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack, final
 import trio
 
 from .._admin.server import serve_status
+from .._bytes import tune_malloc
 from .._config.settings import Options, Settings, StrPath
 from .._config.sources import load
 from .._errors import ChannelBroken, ClosedError, ConfigError
@@ -45,6 +46,8 @@ def open_messenger(
 @protected_context
 async def open_here(name: str, settings: Settings) -> AsyncIterator[Messenger]:
     """Open it on this machine, with its status socket."""
+    if settings.tune_malloc:
+        tune_malloc()
     with ExitStack() as stack:
         async with open_on(Linux(), name, settings) as messenger:
             if settings.status:

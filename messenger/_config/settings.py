@@ -50,6 +50,7 @@ class Settings:
     rail_timeout: float = 2.0
     heartbeat: float = 1.0
     spin: float = 500e-6
+    tune_malloc: bool = True
 
     status: bool = True
     status_dir: Path | None = None
@@ -92,6 +93,7 @@ class Options(TypedDict, total=False):
     rail_timeout: float | str
     heartbeat: float | str
     spin: float | str
+    tune_malloc: bool | str
 
     status: bool
     status_dir: StrPath | None
@@ -152,6 +154,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "rail_timeout": partial(seconds, most=_DAY),
     "heartbeat": partial(seconds, most=_DAY),
     "spin": partial(seconds, zero=True, most=0.1),  # no other task runs meanwhile
+    "tune_malloc": boolean,
     "status": boolean,
     "status_dir": partial(parse_path, name="status_dir"),
 }

@@ -18,7 +18,7 @@ from typing import Any
 
 import msgpack
 
-from .._bytes import check_msgpack, measure
+from .._bytes import ValueLimits, check_msgpack
 from .._errors import DecodeError, EncodeError
 from ..protocols import features
 from ..protocols.frames import MAX_INLINE, MAX_PARTS, PACKED, RAW
@@ -28,8 +28,9 @@ from .views import flatten, release, sendable_view
 _PART = 127  # then 1 and a part's number, or 0 and the user's own extension 127
 _PACKABLE = (dict, list, tuple, int, str, float, type(None), msgpack.Timestamp)
 _FAILURES = (TypeError, ValueError, OverflowError, BufferError, RecursionError)
+_DECODING_FAILURES = (*_FAILURES, IndexError, msgpack.UnpackException)
 _PLAIN = -1
-_FLAT = (1, sys.maxsize, sys.maxsize, MAX_INLINE, msgpack.ExtType)  # limits for `measure`
+_FLAT = ValueLimits(1, sys.maxsize, sys.maxsize, MAX_INLINE, msgpack.ExtType)
 
 
 def _new_packer() -> Any:
@@ -52,16 +53,17 @@ class Codec:
     def __init__(self, terms: Hello) -> None:
         self._max_size, self._features = terms.max_message_size, terms.features
         self.max_parts = sys.maxsize if terms.features & features.MANY_PARTS else MAX_PARTS
-        self._limits = terms.max_depth, terms.max_elements
-        budget = (min(limit, sys.maxsize) for limit in (*self._limits, self._max_size))
-        self._budget = *budget, MAX_INLINE, msgpack.ExtType
-        self._harmless = min(self._limits)  # so few bytes can break neither limit
+        limits = terms.max_depth, terms.max_elements, terms.max_message_size
+        depth, elements, size = [min(limit, sys.maxsize) for limit in limits]
+        self._limits = depth, elements
+        self._budget = ValueLimits(depth, elements, size, MAX_INLINE, msgpack.ExtType)
+        self._harmless = min(depth, elements)  # so few bytes can break neither limit
         self._packer = _new_packer()
 
     def encode(self, message: object) -> tuple[bytes | list[memoryview], int]:
         """Encode anything but `bytes`: to `bytes`, or to views that may be the caller's memory."""
         try:
-            if (verdict := measure(message, self._budget)) == _PLAIN:
+            if (verdict := self._budget.measure(message)) == _PLAIN:
                 return self._packed(message), PACKED
             if verdict:
                 raise EncodeError(self._describe(verdict))
@@ -121,7 +123,7 @@ class Codec:
             clashes = escape and value.code == _PART
             return msgpack.ExtType(_PART, b"\0" + value.data) if clashes else value
         if isinstance(value, dict | list | tuple):
-            if measure(value, _FLAT) == _PLAIN:
+            if _FLAT.measure(value) == _PLAIN:
                 return value
             items = value.values() if isinstance(value, dict) else value
             lifted = [self._lift(item, parts, escape=escape) for item in items]
@@ -175,7 +177,7 @@ class Codec:
                 return _unpack(parts)
             except TypeError:  # an array as a key, which is too rare to slow every map for
                 return _unpack(parts, object_pairs_hook=_with_tuple_keys)
-        except (*_FAILURES, IndexError, msgpack.UnpackException) as error:
+        except _DECODING_FAILURES as error:
             raise DecodeError(f"cannot decode a message: {error!r}") from error
 
 

@@ -1,7 +1,7 @@
 """Drives one `ConnectionCore`: moves its records over links, and wakes its tasks.
 
 Nothing here awaits while the core has events, so any task may read or write any rail. A task that
-waits for a message does so itself; each rail's own task covers the rest of the time.
+waits for a message does so itself; the `Poller` or a rail's own task covers the rest of the time.
 
 An exception anywhere in a connection's work, a MemoryError included, goes to `fail`. It may come at
 any step, even of ending, so every step of ending may be repeated.
@@ -9,7 +9,6 @@ any step, even of ending, so every step of ending may be repeated.
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import traceback
@@ -50,6 +49,7 @@ from .regions import RegionTable
 from .waiters import Waiters
 
 _DEAD_PEER_GRACE = 5.0
+_WORTH_WRITING = 256 << 10  # more would only leave the cache while it waited
 _MAX_FAILURES = 8  # a fault in ending itself would otherwise recur for ever
 
 PathEvent: TypeAlias = RailsChanged | RailDropped | ControlReceived | Ended
@@ -92,7 +92,7 @@ class ConnectionDriver:
         self.regions = RegionTable()
         self.ended = trio.Event()
         self.flush_is_due = False
-        self._corked = False
+        self._corked, self._queued = False, 0
         self._rails: dict[int, RailDriver] = {}
         self._carriers: list[RailDriver] = []
         self._dropped: list[RailDriver] = []
@@ -100,7 +100,7 @@ class ConnectionDriver:
         self._scopes: set[trio.CancelScope] = set()
         self._deadline = math.inf
         self._failures = 0
-        self._now = runtime.now
+        self._clock, self._spinner = runtime.clock, runtime.spinner
 
     def add_channel(self, channel: int) -> Waiters:
         """Give a new channel somewhere to wait."""
@@ -122,18 +122,17 @@ class ConnectionDriver:
             number,
             traits,
             rank,
-            self._now(),
+            self._clock.now(),
             ciphers=ciphers if self.terms.encrypt else None,
             rtt=rtt,
         )
-        self.spawn(rail.keep_reading)
+        rail.start_reading()
         return rail
 
     def spawn(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
         """Run it until the connection ends. Its failure is the connection's and goes no further."""
         scope = trio.CancelScope()
 
-        @functools.wraps(job)
         async def run() -> None:
             try:
                 with scope:
@@ -144,7 +143,7 @@ class ConnectionDriver:
 
         if not self.ended.is_set():
             self._scopes.add(scope)
-            self.runtime.start_soon(run)
+            self.runtime.start_soon(run, name=job)
 
     def contain(self, work: Callable[..., None], *args: object) -> None:
         """Do some of this connection's work for a caller that serves many."""
@@ -155,13 +154,18 @@ class ConnectionDriver:
 
     # Output
 
-    def on_queued(self) -> None:
+    def on_queued(self, size: int = 0) -> None:
         """A message was queued. Write it at once if we were idle, or else let more join it."""
-        if self._corked:
+        self._queued += size
+        if self._corked and self._queued < _WORTH_WRITING:
             self.flush_soon()
         else:
             self._corked = True
             self.flush()
+
+    def uncork(self) -> None:
+        """The senders are about to wait for input, so the next message is written at once."""
+        self._corked = False
 
     def flush_soon(self) -> None:
         """Flush once the tasks that are now runnable have run."""
@@ -176,23 +180,16 @@ class ConnectionDriver:
 
     def flush(self) -> None:
         """Act on all that has happened, and write all that can be written."""
-        self.flush_is_due = False
+        self.flush_is_due, self._queued = False, 0
         core = self.core
         try:
-            while event := core.next_event():
+            while (event := core.next_event()) is not None:
                 if type(event) is not ChannelReady:
                     self._handle(event)
-                elif waiters := self._waiters.get(event.channel):
+                elif (waiters := self._waiters.get(event.channel)) is not None:
                     waiters.wake()
-            now = self._now()
-            while record := core.next_record(now):
-                number, head, body, write = record
-                rail = self._rails[number]
-                if write and (region := self.regions.source(write, rail)):
-                    arguments = region, write.offset, write.size, write.address, write.key
-                    rail.send(write.notice, b"", RemoteWrite(write.source, arguments))
-                else:
-                    rail.send(head, body)
+            if not core.is_idle():
+                self._send_records()
             while self._dropped:  # only now, so that the peer hears why before it sees it close
                 self._dropped[0].close()
                 del self._dropped[0]
@@ -201,6 +198,19 @@ class ConnectionDriver:
                 self.runtime.timer.set(self._tick, core.deadline, self.fail)
         except Exception as error:
             self.fail(error)
+
+    def _send_records(self) -> None:
+        now = self._clock.now()
+        while (record := self.core.next_record(now)) is not None:
+            number, parts, tag, write = record
+            rail = self._rails[number]
+            if write is not None and (region := self.regions.source(write, rail)):
+                arguments = region, write.offset, write.size, write.address, write.key
+                rail.queue([write.notice], 0, RemoteWrite(write.source, arguments))
+            else:
+                rail.queue(parts, tag)
+        for rail in self._rails.values():
+            rail.transmit()
 
     def request_acknowledgement(self) -> None:
         """Write what is queued, and have the peer confirm it at once."""
@@ -221,6 +231,8 @@ class ConnectionDriver:
                     rail.cancel_write(source)
                 self.regions.release_source(source)
             case MessageReleased(tag):
+                for rail in self._rails.values():
+                    rail.release(tag)
                 self.regions.end_send(tag)
             case ChannelFinished(channel):
                 if waiters := self._waiters.get(channel):
@@ -239,9 +251,6 @@ class ConnectionDriver:
     def _on_rails_changed(self) -> None:
         statuses = self.core.rail_statuses().values()
         self._carriers = [self._rails[each.number] for each in statuses if each.carries]
-        for each in statuses:
-            if each.stalled:
-                self._rails[each.number].copy_unsent()
 
     # Input
 
@@ -252,9 +261,15 @@ class ConnectionDriver:
             self.flush()
             if self.core.reason:
                 return True
-        return self._read_carriers() or self.runtime.spinner.spin(self._read_carriers)
+        return self.read_carriers() or self._spinner.spin(self.read_carriers)
 
-    def _read_carriers(self) -> bool:
+    def rail_to_await(self) -> RailDriver | None:
+        """The one for which a receiver had best wait itself. With many tasks, the `Poller` wins."""
+        if len(self._carriers) == 1 and self._carriers[0].can_be_awaited():
+            return self._carriers[0] if self._spinner.run_queue.is_empty() else None
+        return None
+
+    def read_carriers(self) -> bool:
         for rail in self._carriers:
             if rail.read():
                 if not self.core.is_idle() or self.core.deadline != self._deadline:
@@ -265,7 +280,7 @@ class ConnectionDriver:
     def _tick(self) -> None:
         core, unreachable = self.core, []
         self._deadline = math.inf
-        for number in core.waiting_rails():
+        for number in core.overdue_rails(self._clock.now()):
             # Read pending input first, or a busy loop looks like a dead rail.
             if (
                 (rail := self._rails.get(number))
@@ -273,7 +288,7 @@ class ConnectionDriver:
                 and rail.link.is_unreachable()
             ):
                 unreachable.append(number)
-        core.tick(self._now(), self.runtime.heartbeat, unreachable)
+        core.tick(self._clock.now(), self.runtime.heartbeat, unreachable)
         self._corked = False
         self.flush()
 
@@ -291,7 +306,7 @@ class ConnectionDriver:
             reason = Reason("internal_error", repr(error), "Please report this, with the log.")
         self._failures += 1
         if self._failures <= _MAX_FAILURES:
-            self.contain(self.core.fail, reason, self._now())
+            self.contain(self.core.fail, reason, self._clock.now())
             self.flush()
 
     def abort(self, why: str) -> None:
@@ -299,7 +314,7 @@ class ConnectionDriver:
         try:
             self.flush()
             reason = Reason("aborted", f"{self.runtime.name} aborted the connection: {why}")
-            self.core.end(reason, self._now(), abort=True)
+            self.core.end(reason, self._clock.now(), abort=True)
             self.flush()
         except Exception as error:
             self.fail(error)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import trio
 
-from ..protocols.buffers import allocate
+from .._bytes import allocate
 from ..protocols.errors import OutOfMemory
 from ..protocols.frames import BLOCK
 from .views import is_frozen

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import trio
+from trio.lowlevel import notify_closing, wait_readable
 
 from .._runtime.runtime import Runtime
-from .._runtime.tasks import WaitQueue
+from .._runtime.waiting import WaitQueue
 from ..protocols.connection import ConnectionCore, LastRecord
 from ..protocols.errors import Reason
-from ..protocols.records import Body
+from ..protocols.records import Body, Encryption
 from ..protocols.transport import Traits
 from ..transports.link import Link, LinkError, Region
 
 _READS_PER_TURN = 16
 _LINGER_TIMEOUT = 1.0
+_GATHER_SIZE, _GATHER_PARTS = 256 << 10, 128  # what one system call is given, at most
 
 
 class RailOwner(Protocol):
@@ -37,9 +40,9 @@ class RemoteWrite(NamedTuple):
 
 
 class RailDriver:
-    """Owns a link, and the task that reads it. Only its `ConnectionDriver` calls it.
+    """Owns a link, and has it read. Only its `ConnectionDriver` calls it.
 
-    It holds at most one record that the link has not taken, and blocks the rail meanwhile.
+    It gathers records into one write, and blocks the rail until the link has taken all of that.
     """
 
     def __init__(
@@ -51,74 +54,135 @@ class RailDriver:
         link: Link,
         traits: Traits,
     ) -> None:
-        self._runtime, self._owner, self._core, self._now = runtime, owner, core, runtime.now
+        self._runtime, self._owner, self._core, self._clock = runtime, owner, core, runtime.clock
         self._number, self.link, self._lingers = number, link, traits.lingers
-        self._unsent: tuple[bytes, Body, RemoteWrite | None] | None = None
+        self._has_ring, self._socket = link.has_ring, link.socket_io()
+        # What the link has yet to take, in this order.
+        self._write: RemoteWrite | None = None
+        self._parts: list[Body] = []
+        self._encryption: Encryption | None = None
+        self._size = 0  # of the parts
+        self._tags: set[int] = set()
+        self._blocked = self._awaited = False
         self._writer: WaitQueue | None = None
         self._open = True
         runtime.rail_count += 1
 
     # Writing
 
-    def send(self, head: bytes, body: Body, write: RemoteWrite | None = None) -> None:
-        """Send a record, after the write if there is one."""
+    def queue(self, parts: list[Any], tag: int = 0, write: RemoteWrite | None = None) -> None:
+        """Take a record, to be sent after the write if there is one. Then call `transmit`."""
+        if type(last := parts[-1]) is Encryption:
+            if self._has_ring:
+                self._encryption = parts.pop()
+            else:
+                parts[-1], tag = last.rest(), 0
+        if tag:
+            self._tags.add(tag)
+        self._write = write
+        self._parts += parts
+        for part in parts:
+            self._size += len(part)
+        if self._has_ring or self._size >= _GATHER_SIZE or len(self._parts) >= _GATHER_PARTS:
+            self.transmit()
+
+    def transmit(self) -> None:
+        """Give the link what it will take. A task gives it the rest."""
+        if self._blocked:
+            return
         try:
-            if write is None or self.link.write(*write.arguments):
-                sent = self.link.send(head, body) - len(head)
-                if sent == len(body):
-                    return
-                write = None
-                head, body = (head[sent:], body) if sent < 0 else (b"", memoryview(body)[sent:])
-            self._unsent = head, body, write
+            if self._send_write() and self._send_parts() and self._send_encryption():
+                self._tags.clear()
+                return
+            self._blocked = True
         except LinkError as error:
             # The peer's last record may be waiting to be read, and it says more than this does.
             reason, fail = error.reason, self._owner.fail
+            self._discard_unsent()
             self._core.block_rail(self._number, True)
             self._runtime.deferred.call_soon(partial(self._read_rest_and_drop, reason), fail)
             return
         except Exception:
-            self.link.close()  # or what is sent next would pass for the rest of this record
+            self.close()  # or what is sent next would pass for the rest of this record
             raise
         self._core.block_rail(self._number, True)
-        if self._writer:
+        if self._writer is not None:
             self._writer.wake()
         else:
             self._writer = WaitQueue()
             self._owner.spawn(self._keep_writing, self._writer)
 
+    def _send_write(self) -> bool:
+        if self._write is not None and self.link.write(*self._write.arguments):
+            self._write = None
+        return self._write is None
+
+    def _send_parts(self) -> bool:
+        parts = self._parts
+        if not parts:
+            return True
+        sent = self.link.send(*parts) if self._socket is None else self._socket.send(parts)
+        self._size -= sent
+        if not self._size:
+            parts.clear()
+            return True
+        while sent >= len(parts[0]):
+            sent -= len(parts.pop(0))
+        parts[0] = memoryview(parts[0])[sent:]
+        return False
+
+    def _send_encryption(self) -> bool:
+        while self._encryption is not None:
+            with self.link.reserve() as room:
+                if not room:
+                    return False
+                self.link.commit(self._encryption.fill(room))
+            if not self._encryption.left:
+                self._encryption = None
+        return True
+
     async def _keep_writing(self, queue: WaitQueue) -> None:
         task = queue.join()
         while self._open:
-            if self._unsent is None:
+            if not self._blocked:
                 await queue.sleep(task)
                 continue
             try:
                 await self.link.wait_writable()
             except LinkError:
-                await trio.lowlevel.checkpoint()  # `send` will meet it too
-            if self._unsent:
-                self._send_unsent(*self._unsent)
+                await trio.lowlevel.checkpoint()  # `transmit` will meet it too
+            if self._blocked:
+                self._blocked = False
+                self._core.block_rail(self._number, False)
+                self.transmit()
                 self._owner.flush()
-
-    def _send_unsent(self, head: bytes, body: Body, write: RemoteWrite | None) -> None:
-        self._core.block_rail(self._number, False)
-        unsent = self._unsent
-        self.send(head, body, write)
-        if self._unsent is unsent:
-            self._unsent = None
 
     def cancel_write(self, source: int) -> None:
         """The peer has the block by another rail. The notice still goes, as the ledger has it."""
-        if self._unsent and (write := self._unsent[2]) and write.source == source:
-            self._unsent = *self._unsent[:2], None
+        if self._write is not None and self._write.source == source:
+            self._write = None
 
-    def copy_unsent(self) -> None:
-        """The rail has stalled, and must not keep its hold on the sender's memory."""
-        if self._unsent:
-            head, body, write = self._unsent
-            self._unsent = head, bytes(body), write
+    def release(self, tag: int) -> None:
+        """Copy what is unsent, if that holds the memory of this message."""
+        if tag in self._tags:
+            rest = [] if self._encryption is None else [self._encryption.rest()]
+            data = b"".join(self._parts + rest)
+            self._parts, self._size, self._encryption = [data], len(data), None
+            self._tags.clear()
+
+    def _discard_unsent(self) -> None:
+        self._write = self._encryption = None
+        self._size, self._blocked = 0, False
+        self._parts.clear()
 
     # Reading
+
+    def start_reading(self) -> None:
+        poller = self._runtime.poller
+        if poller is not None and self._socket is not None:
+            poller.add(self._socket.fd, self._on_readable, self._owner.fail)
+        else:
+            self._owner.spawn(self._keep_reading)
 
     def read(self) -> int:
         """Read once, and return how many bytes came, or -1 if the rail has gone. Then `flush`."""
@@ -126,10 +190,14 @@ class RailDriver:
         if buffer is None:
             return -1
         try:
-            if count := self.link.receive_into(buffer):
-                self._core.receive_data(self._number, count, self._now())
+            if self._socket is None:
+                count = self.link.receive_into(buffer)
+            else:
+                count = self._socket.receive_into(buffer)
+            if count:
+                self._core.receive_data(self._number, count, self._clock.now())
         except LinkError as error:
-            self._core.drop_rail(self._number, error.reason, self._now())
+            self._core.drop_rail(self._number, error.reason, self._clock.now())
             return -1
         except Exception as error:
             self._owner.fail(error)
@@ -140,24 +208,58 @@ class RailDriver:
         """Take the first bytes of the first record, which the handshake has read."""
         if buffer := self._core.receive_buffer(self._number):
             buffer[: len(data)] = data
-            self._core.receive_data(self._number, len(data), self._now())
+            self._core.receive_data(self._number, len(data), self._clock.now())
 
-    async def keep_reading(self) -> None:
+    async def _keep_reading(self) -> None:
         while self._open:
             try:
                 await self.link.wait_readable()
             except LinkError:
                 await trio.lowlevel.checkpoint()  # `read` will meet it too
-            for _ in range(_READS_PER_TURN):
-                if not self._open or self.read() <= 0 or self._core.has_events():
-                    break
-            self._owner.flush()
+            self._on_readable()
+
+    def can_be_awaited(self) -> bool:
+        return self._socket is not None and self._open and not self._awaited
+
+    async def read_when_ready(self, queue: WaitQueue) -> None:
+        """Wait in the `Poller`'s place, as the first of a queue, and then read.
+
+        That spares a pass of the scheduler between a message and its receiver.
+        """
+        poller, socket = self._runtime.poller, self._socket
+        assert poller and socket
+        try:
+            self._awaited, queue.interrupt = True, self._interrupt
+            poller.pause(socket.fd)
+            await wait_readable(socket.fd)
+        except trio.ClosedResourceError:
+            return
+        finally:
+            self._awaited, queue.interrupt = False, None
+            if self._open:
+                poller.resume(socket.fd)
+        self._on_readable()
+
+    def _interrupt(self) -> None:
+        # A forked child shares trio's epoll set, and must leave it alone.
+        if self._awaited and self._open and self._socket and os.getpid() == self._runtime.pid:
+            notify_closing(self._socket.fd)
+
+    def _on_readable(self) -> None:
+        """Stop at the first messages. Any more would leave the cache before they were received."""
+        core, segments = self._core, self._core.count_segments()
+        for _ in range(_READS_PER_TURN):
+            if not self._open or self.read() <= 0:
+                break
+            if core.has_events() or core.count_segments() > segments:
+                break
+        self._owner.flush()
 
     def _read_rest_and_drop(self, reason: Reason) -> None:
         if self._open:
             for _ in range(_READS_PER_TURN):
                 self.read()
-            self._core.drop_rail(self._number, reason, self._now())
+            self._core.drop_rail(self._number, reason, self._clock.now())
             self._owner.flush()
 
     # Closing
@@ -167,23 +269,27 @@ class RailDriver:
         self.link.close()
 
     def _retire(self) -> None:
+        self._interrupt()
         self._runtime.rail_count -= self._open
-        self._open, self._unsent = False, None
-        if self._writer:
+        self._open = False
+        self._discard_unsent()
+        if self._socket is not None and (poller := self._runtime.poller):
+            poller.remove(self._socket.fd)
+        if self._writer is not None:
             self._writer.wake()
 
     def close_with(self, last: LastRecord) -> None:
         """Send the connection's last record if the link will take it, and close. Safe twice."""
-        unsent, runtime = self._unsent, self._runtime
+        unsent, runtime = self._blocked or bool(self._parts), self._runtime
         if self._lingers and (unsent or last.busy) and self._open:
-            rest = b"".join([*(unsent[:2] if unsent else ()), last.data])
+            rest = b"".join([*self._parts, last.data])
             self._retire()
             runtime.start_soon(self._linger, rest, closed := trio.Event())
             runtime.lingering[closed] = None
             return
         try:
-            if unsent is None and self._open:
-                self.link.send(last.data, b"")
+            if not unsent and self._open:
+                self.link.send(last.data)
         except LinkError:
             pass
         self.close()
@@ -192,7 +298,7 @@ class RailDriver:
         link = self.link
         try:
             with trio.move_on_after(_LINGER_TIMEOUT):
-                while rest := rest[link.send(rest, b"") :]:
+                while rest := rest[link.send(rest) :]:
                     await link.wait_writable()
                 while True:  # until the peer closes
                     await link.wait_readable()

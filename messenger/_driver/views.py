@@ -42,6 +42,15 @@ def is_frozen(view: memoryview) -> bool:
     return type(view.obj) is bytes and view.c_contiguous
 
 
+def whole_bytes(part: memoryview) -> bytes | None:
+    """The `bytes` that it shows all of, if there is one."""
+    return part.obj if type(part.obj) is bytes and len(part.obj) == len(part) else None
+
+
+def as_bytes(part: memoryview) -> bytes:
+    return whole_bytes(part) or part.tobytes()
+
+
 def size_of(parts: list[memoryview]) -> int:
     return sum([part.nbytes for part in parts])
 

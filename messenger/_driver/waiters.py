@@ -6,26 +6,26 @@ from collections.abc import Callable
 
 import trio
 
-from .._runtime.tasks import WaitQueue
+from .._runtime.waiting import WaitQueue
 
 
 class Waiters:
     """A `Channel`'s calls wait here, and its `ConnectionDriver` wakes them on `ChannelReady`."""
 
-    __slots__ = ("_changed", "receivers", "senders")
-
     def __init__(self) -> None:
         self.senders, self.receivers = WaitQueue(), WaitQueue()
+        self.callback: Callable[[], None] | None = None
+        """Stands in for a receiver. It is called within `flush`, so it must not call that."""
         self._changed: trio.Event | None = None
 
     def wake(self) -> None:
-        if self.receivers.first:
-            self.receivers.wake()
-        if self.senders.first:
-            self.senders.wake()
+        self.receivers.wake()
+        self.senders.wake()
         if self._changed is not None:
             self._changed.set()
             self._changed = None
+        if self.callback is not None:
+            self.callback()
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait, in no queue, for something to be true of the channel."""

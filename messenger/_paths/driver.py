@@ -158,7 +158,8 @@ class PathDriver:
         rail = self._driver.add_rail(number, joined.link, traits, action.rank, ciphers, joined.rtt)
         joined.is_rail = True
         if joined.unsent:
-            rail.send(joined.unsent, b"")
+            rail.queue([joined.unsent])
+            rail.transmit()
         if joined.unread:
             rail.feed(joined.unread)
 

@@ -92,7 +92,7 @@ class LinkHandshake:
             if isinstance(error, Refused) and error.reply:
                 # Unread input would turn our close into a reset, which may overtake the reply.
                 self.link.receive_into(self._runtime.scratch)
-                self.link.send(error.reply, b"")
+                self.link.send(error.reply)
         except LinkError:
             pass
 
@@ -104,7 +104,7 @@ class LinkHandshake:
         return reply
 
     async def _write(self, data: bytes) -> None:
-        while data := data[self.link.send(data, b"") :]:
+        while data := data[self.link.send(data) :]:
             await self.link.wait_writable()
 
     async def _read(self) -> bytes:

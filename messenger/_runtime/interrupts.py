@@ -4,13 +4,15 @@ Python raises KeyboardInterrupt between any two bytecodes. Under a protected fun
 back for the main task's next checkpoint, where it arrives as a cancellation would. So every way in
 is protected: the public calls, and the top of each task. Whatever calls a user's handler turns that
 off again, so that one that is stuck can be stopped. It costs nothing until a signal comes.
+
+trio looks for the mark on Python's frames, and compiled code has none. So that is never a way in.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -26,6 +28,12 @@ def protected(cls: type[T]) -> type[T]:
         if inspect.isfunction(function := getattr(member, "__func__", member)):
             enable_ki_protection(function)
     return cls
+
+
+@enable_ki_protection
+async def run_protected(job: Callable[..., Awaitable[None]], *args: object) -> None:
+    """The top of a task."""
+    await job(*args)
 
 
 @protected

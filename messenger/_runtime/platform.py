@@ -18,6 +18,7 @@ from ..protocols.errors import Reason
 from ..transports.link import DialledTransport, NegotiatedTransport
 from ..transports.rdma import Rdma
 from ..transports.tcp import Tcp
+from .poller import Poller
 
 
 class Platform(Protocol):
@@ -30,6 +31,9 @@ class Platform(Protocol):
         self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
     ) -> list[NegotiatedTransport]:
         """Make one messenger's other transports. They call `changed` when a device has news."""
+
+    def poller(self) -> Poller | None:
+        """Make one for a messenger, unless no link has a descriptor."""
 
     def clock(self) -> float:
         """Measures work done, for time slices. Deadlines use trio's clock."""
@@ -62,6 +66,9 @@ class Linux:
     clock = staticmethod(time.perf_counter)
     random = staticmethod(os.urandom)
     dialled = Tcp()
+
+    def poller(self) -> Poller:
+        return Poller()
 
     def identify(self) -> tuple[str, str]:
         return socket.gethostname(), scan.host_id()

@@ -6,7 +6,6 @@ import os
 from collections.abc import Awaitable, Callable
 
 import trio
-from trio.lowlevel import enable_ki_protection
 
 from .._config.settings import Settings
 from .._log import Repeats
@@ -14,11 +13,13 @@ from ..protocols import features
 from ..protocols.handshake import Hello, key_of
 from .broadcast import Broadcast
 from .counters import ByteCounts
+from .interrupts import run_protected
 from .monitor import HostMonitor
 from .pacer import Pacer
 from .platform import Platform
 from .scheduling import Deferred, Spinner, TimeSlice
 from .timer import Timer
+from .trio_internals import CurrentTask, trio_clock
 
 _PINGS_PER_SECOND = 20  # for all idle rails together
 
@@ -48,11 +49,13 @@ class Runtime:
         self.keys = [key_of(secret) for secret in settings.secret]
         self.pid, self.host = os.getpid(), platform.identify()
 
-        self.now = trio.lowlevel.current_clock().current_time
+        self.clock, self.current_task = trio_clock(), CurrentTask()
+        self.now = self.clock.now
         self.timer = Timer()
         self.deferred = Deferred()
         self.pacer = Pacer(self.timer)
         self.time_slice = TimeSlice(platform.clock)
+        self.poller = platform.poller()
         self.spinner = Spinner(platform.clock, settings.spin)
         self.scratch = memoryview(bytearray(256 << 10))
         """For reading into. Nothing is left in it across an await."""
@@ -73,10 +76,16 @@ class Runtime:
         self.repeats = Repeats()
         self.start_soon(self.deferred.run)
         self.start_soon(self.timer.run)
+        if self.poller:
+            self.start_soon(self.poller.run)
 
-    def start_soon(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
+    def start_soon(
+        self, job: Callable[..., Awaitable[None]], *args: object, name: object = None
+    ) -> None:
         """Run it until the messenger closes. An exception from it would end the messenger."""
-        self._nursery.start_soon(_run, self.platform.schedule(job(*args)), name=job)
+        self._nursery.start_soon(
+            run_protected, self.platform.schedule, job(*args), name=name or job
+        )
 
     def chance(self) -> float:
         """A random number from 0 up to 1."""
@@ -96,8 +105,3 @@ class Runtime:
             self.events.close()
             for transport in self.negotiated.values():
                 transport.close()
-
-
-@enable_ki_protection
-async def _run(task: Awaitable[None]) -> None:
-    await task

@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 import trio
 
-from .tasks import WaitQueue
+from .primitives import Clock
 from .timer import Callback, Failed
-from .trio_internals import run_queue
+from .trio_internals import RunQueue
+from .waiting import WaitQueue
 
 _SLICE = 500e-6
 _FREE_MISSES = 6  # a peer that was asleep is slow once or twice, and then spins too
@@ -27,55 +28,68 @@ _SPIN_BACKOFF = 100  # times as long as the core was lost for
 class TimeSlice:
     """How long a messenger's calls may go on without yielding. Any of its tasks may use it."""
 
-    __slots__ = ("clock", "ends")
-
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.clock = clock
+        self._clock = Clock(clock)
         self.ends = 0.0
-        """Call `yield_now` once `clock()` has passed this."""
+
+    def is_over(self) -> bool:
+        """If so, call `yield_now`."""
+        return self._clock.now() > self.ends
 
     async def yield_now(self) -> None:
         """Let other tasks run. It cannot be cancelled, so it may follow a commit."""
         await trio.lowlevel.cancel_shielded_checkpoint()
         self.renew()
 
+    async def checkpoint(self) -> None:
+        """Check for cancellation, and let other tasks run if it is time to."""
+        if self.is_over():
+            await trio.lowlevel.checkpoint()
+            self.renew()
+        else:
+            await trio.lowlevel.checkpoint_if_cancelled()
+
     async def yield_if_over(self) -> None:
-        """`send` and `receive` spell this out, since a coroutine costs more than the test."""
-        if self.clock() > self.ends:
+        if self.is_over():
             await self.yield_now()
 
     def renew(self) -> None:
         """The caller has just been through the scheduler."""
-        self.ends = self.clock() + _SLICE
+        self.ends = self._clock.now() + _SLICE
 
 
 class Spinner:
     """Polls on behalf of a task that is about to sleep, while no other task is ready to run."""
 
-    __slots__ = ("_clock", "_limit", "_misses", "_resume", "_runnable", "_saved", "_skips")
-
     def __init__(self, clock: Callable[[], float], limit: float) -> None:
-        self._clock, self._limit = clock, limit
+        self._clock, self._limit = Clock(clock), limit
         self._skips = self._misses = 0
         self._saved, self._resume = _MAX_SAVED, 0.0
-        self._runnable = run_queue()
+        self.run_queue = RunQueue()
+
+    def is_worth_trying(self) -> bool:
+        return self._limit > 0 and self.run_queue.is_empty()
 
     def spin(self, poll: Callable[[], bool]) -> bool:
         """Call `poll` until it finds something, or for as long as is worth it."""
-        if self._skips or not self._limit or self._runnable:
+        if self._skips or not self.is_worth_trying():
             self._skips -= self._skips > 0
             return False
         clock, found = self._clock, False
-        if (now := clock()) < self._resume:
+        if (now := clock.now()) < self._resume:
             return False
-        give_up = now + self._limit
+        give_up, look_round = now + self._limit, now
         while not found and now < give_up:  # no sched_yield: a busy process would keep the core
-            found, now = poll(), clock()
-        if now < give_up:
+            if now >= look_round:
+                if self.run_queue.has_io():
+                    break  # perhaps for another task
+                look_round = now + _WAKE_COST
+            found, now = poll(), clock.now()
+        if now >= give_up:
+            self._back_off(now, now - give_up)
+        elif found or (found := poll()):
             self._misses -= self._misses > 0
             self._saved += _WAKE_COST
-        else:
-            self._back_off(now, now - give_up)
         return found
 
     def _back_off(self, now: float, overrun: float) -> None:
@@ -90,8 +104,6 @@ class Spinner:
 
 class Deferred:
     """Calls that wait for the tasks that are now runnable. The `Runtime` runs it."""
-
-    __slots__ = ("_calls", "_runner")
 
     def __init__(self) -> None:
         self._calls: deque[tuple[Callback, Failed]] = deque()

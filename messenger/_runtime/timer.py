@@ -36,7 +36,7 @@ class Timer:
             if deadline < self._wakes_at:
                 self._scope.deadline = self._wakes_at = deadline
         if len(self._heap) > 2 * len(self._deadlines) + 16:  # stale entries keep their owners alive
-            self._heap[:] = sorted(e for e in self._heap if self._deadlines.get(e[2]) == e[0])
+            self._heap[:] = sorted([e for e in self._heap if self._deadlines.get(e[2]) == e[0]])
 
     async def run(self) -> None:
         heap = self._heap

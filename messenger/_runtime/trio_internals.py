@@ -2,56 +2,111 @@
 
 from __future__ import annotations
 
+import math
+import select
+import sys
+import time
 import warnings
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any
 
 import trio
+from trio.lowlevel import Task
+
+from .primitives import Clock, Slot
 
 
-class _PublicRunQueue:
-    def __len__(self) -> int:
-        return trio.lowlevel.current_statistics().tasks_runnable
+class RunQueue:
+    """The other tasks that are ready to run. Make it and ask it from a task.
 
-
-def run_queue() -> Sized:
-    """Return a live view of the tasks that are waiting to run.
-
-    The public way to count them takes time in proportion to the open descriptors.
+    trio takes them in batches, and keeps the rest of the present one in a local variable. Nothing
+    public sees that, so without these names there always seem to be others.
     """
-    task: Any = trio.lowlevel.current_task()
-    try:
-        queue: Sized = task._runner.runq
-    except AttributeError:
-        return _PublicRunQueue()
-    return queue
 
-
-def _cancellation_test() -> Callable[[], object]:
-    library: Any = trio
-
-    def read_flags() -> object:
+    def __init__(self) -> None:
+        task: Any = trio.lowlevel.current_task()
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_name != "unrolled_run":
+            frame = frame.f_back
+        self._frame, self._io = frame, select.poll()
+        self._batch: list[object] = []
         try:
-            task = context.task
-        except AttributeError:  # outside trio, for which it has an error of its own
+            self._later = task._runner.runq
+            self._io.register(task._runner.io_manager._epoll, select.POLLIN)
+            frame.f_locals["batch"]
+        except (AttributeError, KeyError):
+            self._later = [None]
+
+    def is_empty(self) -> bool:
+        if self._later or self._batch:  # a batch that is over is empty
+            return False
+        variables = self._frame.f_locals
+        self._batch = variables["batch"]
+        if type(variables) is dict:  # before Python 3.13, a copy that would keep them all alive
+            variables.clear()
+        return not self._batch
+
+    def has_io(self) -> bool:
+        """Whether a descriptor that some task waits for is ready. This takes a system call."""
+        return bool(self._io.poll(0))
+
+
+class CurrentTask:
+    """Answers for whichever task is running, far more quickly than trio. Make it in a task."""
+
+    def __init__(self) -> None:
+        library: Any = trio
+        self._variables: dict[str, Any] = {}
+        self._runner: Any = None
+        try:
+            core = library._core._run
+            self._status = Slot(core.Task, "_cancel_status")
+            self._cancelled = Slot(core.CancelStatus, "effectively_cancelled")
+            self._parent = Slot(core.CancelStatus, "_parent")
+            self._scope = Slot(core.CancelStatus, "_scope")
+            self._deadline = Slot(core.CancelScope, "_deadline")
+            self._shield = Slot(core.CancelScope, "_shield")
+            self._ctrl_c = Slot(core.Runner, "ki_pending")
+            self._runner = core.GLOBAL_RUN_CONTEXT.runner
+            self._variables = core.GLOBAL_RUN_CONTEXT.__dict__  # this thread's
+        except AttributeError:
+            pass
+
+    def get(self) -> Task:
+        """As `trio.lowlevel.current_task`."""
+        task: Task | None = self._variables.get("task")
+        return trio.lowlevel.current_task() if task is None else task
+
+    def may_be_cancelled(self) -> bool:
+        """False only if `checkpoint_if_cancelled` would do nothing."""
+        task = self._variables.get("task")
+        if task is None:  # or outside trio, for which it has an error of its own
             return True
-        task._cancel_points += 1  # for trio.testing.assert_checkpoints
-        return task._cancel_status.effectively_cancelled or task._runner.ki_pending
+        return bool(self._cancelled.get(self._status.get(task)) or self._ctrl_c.get(self._runner))
 
+    def effective_deadline(self) -> float:
+        """As `trio.current_effective_deadline`."""
+        if self.may_be_cancelled():
+            return trio.current_effective_deadline()
+        status, deadline = self._status.get(self._variables["task"]), math.inf
+        while status is not None:
+            scope = self._scope.get(status)
+            deadline = min(deadline, self._deadline.get(scope))
+            status = None if self._shield.get(scope) else self._parent.get(status)
+        return deadline
+
+
+def trio_clock() -> Clock:
+    """Make one that reads as `trio.current_time` does."""
+    library: Any = trio
+    clock: Any = trio.lowlevel.current_clock()
     try:
-        core = library._core._run
-        context = core.GLOBAL_RUN_CONTEXT
-        attrgetter("_cancel_points", "_cancel_status", "_runner")(core.Task)
-        attrgetter("CancelStatus.effectively_cancelled", "Runner.ki_pending")(core)
+        if type(clock) is library._core._run.SystemClock:
+            return Clock(time.perf_counter, clock.offset)
     except AttributeError:
-        return lambda: True
-    return read_flags
-
-
-may_be_cancelled = _cancellation_test()
-"""False only if `checkpoint_if_cancelled` would do nothing. It costs a third as much as that."""
+        pass
+    return Clock(clock.current_time)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections import deque
 
 import trio
 
-from .._api.layer import LayerChannel, is_frozen, protected
+from .._api.layer import LayerChannel, is_frozen, run_protected
 from ..protocols.errors import MessengerError
 from ..protocols.frames import BLOCK
 from ..protocols.rpc import REQUEST
@@ -24,7 +24,6 @@ def detach(parts: list[memoryview]) -> list[memoryview]:
     return [part if is_frozen(part) else memoryview(part.tobytes()) for part in parts]
 
 
-@protected
 class EnvelopeQueue:
     """Sends envelopes in order without ever waiting. Its users bound how many there can be."""
 
@@ -33,15 +32,15 @@ class EnvelopeQueue:
         self.backlog: deque[bytes] = deque()
         self._draining = False
 
-    def put(self, envelope: bytes, more: object = False) -> None:
+    def put(self, envelope: bytes, more: bool = False) -> None:
         """`more` says that others are about to follow, so that this one is not written alone."""
         if self._draining or not self._channel.try_send(envelope, more):
             self.backlog.append(envelope)
             if not self._draining:
                 self._draining = True
-                self._nursery.start_soon(self._drain)
+                self._nursery.start_soon(run_protected, self._drain, name=self._drain)
 
-    def put_if_open(self, envelope: bytes, more: object = False) -> None:
+    def put_if_open(self, envelope: bytes, more: bool = False) -> None:
         try:
             self.put(envelope, more)
         except MessengerError:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-import inspect
 import logging
 import traceback
 from collections.abc import Callable
-from contextlib import aclosing, nullcontext
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import trio
 
@@ -16,7 +14,9 @@ from .._api.layer import Connection, Encoded, LayerChannel
 from .._log import Repeats, log
 from ..protocols import rpc
 from ..protocols.errors import printable
+from ..protocols.rpc import NOTIFY, RESULT, STREAM, parse_invocation
 from ._envelopes import detach, room_in
+from ._handlers import run_any, run_async, run_plain
 from ._service import CURRENT, Call, Method, MethodTable
 from ._workers import Workers
 
@@ -27,8 +27,6 @@ STOPPED: Answer = rpc.STOPPED, b""
 
 class Job:
     """A call or notification, from its arrival until `finish` is given its answer."""
-
-    __slots__ = ("call", "channel", "finish", "kind", "method", "number", "scope")
 
     def __init__(
         self,
@@ -55,19 +53,21 @@ class Runner:
         self.repeats = Repeats()
 
     def prepare(self, kind: int, deadline: float, body: object) -> tuple[Call, Method]:
-        name, args, kwargs = rpc.parse_invocation(body)
+        name, args, kwargs = parse_invocation(body)
         method = self._methods.find(name)
-        if method.kind == "stream" and kind != rpc.STREAM:
+        if method.kind == "stream" and kind != STREAM:
             raise TypeError(f"{name} is a stream. Open it with client.stream.")
         return Call(self._connection, deadline, name, args, kwargs), method
 
     def runs_inline(self, kind: int, method: Method) -> bool:
-        if kind == rpc.NOTIFY and self.workers.queue:  # it might overtake another
+        if kind == NOTIFY and self.workers.queue:  # it might overtake another
             return False
         return method.kind == "plain" and self._around is None
 
     def run_inline(self, kind: int, call: Call, method: Method, channel: LayerChannel) -> Answer:
-        return _answer(kind, contextvars.copy_context().run(_apply, call, method), channel)
+        return _answer(
+            kind, contextvars.copy_context().run(run_plain, call, method.function), channel
+        )
 
     def cancel(self, job: Job) -> None:
         if job.scope:
@@ -76,7 +76,6 @@ class Runner:
             del self.workers.queue[job]
             self._stopped(job)
 
-    @trio.lowlevel.disable_ki_protection
     async def _run(self, job: Job, scope: trio.CancelScope) -> None:
         call, method = job.call, job.method
         if call.deadline != scope.deadline:
@@ -86,9 +85,9 @@ class Runner:
         job.scope, token = scope, CURRENT.set(call)
         try:
             if self._around is None and method.kind == "async":
-                result = await method.function(*call.args, **call.kwargs)
+                result = await run_async(call, method.function)
             else:
-                result = await self._invoke(call, method, job.channel)
+                result = await run_any(call, method, self._around, job.channel)
             answer = _answer(job.kind, result, job.channel)
         except* Exception as error:
             answer = self.failed(job.kind, error, job.channel)
@@ -105,23 +104,12 @@ class Runner:
         call.incoming, answer = channel.public, END
         CURRENT.set(call)
         try:
-            result = await self._invoke(call, method, channel)
+            result = await run_any(call, method, self._around, channel)
             if method.kind != "stream":
-                answer = _answer(rpc.STREAM, result, channel)
+                answer = _answer(STREAM, result, channel)
         except* Exception as error:
-            answer = self.failed(rpc.STREAM, error, channel)
+            answer = self.failed(STREAM, error, channel)
         return answer
-
-    @trio.lowlevel.disable_ki_protection
-    async def _invoke(self, call: Call, method: Method, channel: LayerChannel) -> Any:
-        async with self._around(call) if self._around else nullcontext():
-            result = method.function(*call.args, **call.kwargs)
-            if method.kind != "stream":
-                return await result if inspect.isawaitable(result) else result
-            async with aclosing(result) as items:
-                async for item in items:
-                    await channel.public.send((item,))
-        return None
 
     def failed(self, kind: int, error: BaseException, channel: LayerChannel) -> Answer:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
@@ -132,32 +120,24 @@ class Runner:
         except Exception:
             message = "(it cannot be printed)"
         # Nobody else hears that a notification failed.
-        level = self.repeats.level(name) if kind == rpc.NOTIFY else logging.INFO
+        level = self.repeats.level(name) if kind == NOTIFY else logging.INFO
         if log.isEnabledFor(level):
             # Not exc_info, which would print whatever of the peer's text is in the message.
             log.log(
                 level,
                 "a %s from %s failed: %s\n%s",
-                "notification" if kind == rpc.NOTIFY else "call",
+                "notification" if kind == NOTIFY else "call",
                 printable(self._connection.peer.name),
                 printable(f"{name}: {message}"),
                 "".join(traceback.format_tb(error.__traceback__)).rstrip(),
             )
         return (
-            END
-            if kind == rpc.NOTIFY
-            else (rpc.ERROR, rpc.error_body(name, message, room_in(channel)))
+            END if kind == NOTIFY else (rpc.ERROR, rpc.error_body(name, message, room_in(channel)))
         )
 
 
-@trio.lowlevel.disable_ki_protection
-def _apply(call: Call, method: Method) -> Any:
-    CURRENT.set(call)
-    return method.function(*call.args, **call.kwargs)
-
-
 def _answer(kind: int, result: object, channel: LayerChannel) -> Answer:
-    if kind == rpc.NOTIFY:
+    if kind == NOTIFY:
         return END
     data = channel.encode((result,), room_in(channel))
-    return rpc.RESULT, data if isinstance(data, bytes) else detach(data)
+    return RESULT, data if isinstance(data, bytes) else detach(data)

@@ -1,14 +1,6 @@
-"""The serving end.
-
-Only clients open channels. A shared channel is always read, whatever its handlers are doing, so a
-cancellation is never stuck; the client's `MAX_UNANSWERED` is what bounds memory. Every request on
-it gets exactly one answer.
-"""
+"""The serving end. Only clients open channels."""
 
 from __future__ import annotations
-
-import itertools
-import math
 
 import trio
 
@@ -26,11 +18,11 @@ from .._errors import ConfigError, DecodeError
 from .._log import log
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError, Reason, printable
-from ..protocols.rpc import ANSWER, CALL, CANCEL, FETCH, MAX_UNANSWERED, NOTIFY, STREAM
-from ._envelopes import EnvelopeQueue
+from ..protocols.rpc import ANSWER, CALL, FETCH, MAX_UNANSWERED, NOTIFY, STREAM
 from ._errors import reason_of
 from ._runner import END, STOPPED, Answer, Job, Runner
 from ._service import Service
+from ._shared import SharedServer
 
 _NOT_SERVING = Reason("rpc_stopped", "the peer has stopped serving calls")
 _OVERLOADED = Reason(
@@ -38,8 +30,6 @@ _OVERLOADED = Reason(
     "the peer has too many of this connection's calls waiting to take another client",
     "Use fewer clients on one connection, or raise max_concurrency there.",
 )
-_MAX_OPEN = 2 * MAX_UNANSWERED  # a cancellation may trail the call that took its place
-_result_ids = itertools.count()
 
 
 @trio.lowlevel.enable_ki_protection
@@ -120,7 +110,7 @@ class _Server:
                 failure = _OVERLOADED
                 self._log_drop(failure)
             else:
-                await _Shared(channel, self._runner, self._held, self._nursery).run()
+                await SharedServer(channel, self._runner, self._held, self._nursery).run()
         except (ProtocolError, DecodeError) as error:
             failure = reason_of(error)
             self._log_drop(failure)
@@ -196,79 +186,3 @@ async def _conclude(channel: LayerChannel, answer: Answer) -> None:
         kind, body = END
     assert isinstance(body, bytes)
     await channel.public.send(ANSWER.pack(kind, 0) + body)
-
-
-@protected
-class _Shared:
-    """Serves one client's shared channel."""
-
-    def __init__(
-        self, channel: LayerChannel, runner: Runner, held: dict[int, Encoded], nursery: trio.Nursery
-    ) -> None:
-        self._channel, self._runner, self._held = channel, runner, held
-        self._envelopes = EnvelopeQueue(channel, nursery)
-        self._open: dict[int, Job | int] = {}  # running, or the id of its result
-        self._cancelled: set[int] = set()
-        self._ended = False
-
-    async def run(self) -> None:
-        receive, unanswered, backlog = (
-            self._channel.public.receive,
-            self._open,
-            self._envelopes.backlog,
-        )
-        try:
-            while True:
-                kind, number, seconds, body = rpc.parse_request(await receive())
-                if kind == CANCEL:
-                    self._cancel(number)
-                elif kind != CALL and kind != NOTIFY:
-                    raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
-                elif number in unanswered or len(unanswered) + len(backlog) > _MAX_OPEN:
-                    raise ProtocolError("the peer repeated a call's number, or made too many")
-                else:
-                    self._begin(kind, number, seconds, body)
-        finally:
-            self._ended = True
-            for number in list(unanswered):
-                self._cancel(number)
-
-    def _begin(self, kind: int, number: int, seconds: float, body: bytes) -> None:
-        runner, channel = self._runner, self._channel
-        deadline = seconds if seconds == math.inf else trio.current_time() + seconds
-        try:
-            call, method = runner.prepare(kind, deadline, channel.decode((body,)))
-            if not runner.runs_inline(kind, method):
-                job = self._open[number] = Job(kind, number, call, method, channel, self._finish)
-                return runner.workers.submit(job)
-            answer = runner.run_inline(kind, call, method, channel) if seconds else STOPPED
-        except Exception as error:
-            answer = runner.failed(kind, error, channel)
-        return self._answer(number, answer)
-
-    def _cancel(self, number: int) -> None:
-        entry = self._open.get(number)
-        if isinstance(entry, int):
-            del self._open[number]
-            self._held.pop(entry, None)
-        elif entry and entry.kind == CALL:
-            self._cancelled.add(number)
-            self._runner.cancel(entry)
-
-    def _finish(self, number: int, answer: Answer) -> None:
-        del self._open[number]
-        if self._ended:
-            return
-        if number in self._cancelled:  # hold no result for it: nobody would come
-            self._cancelled.remove(number)
-            answer = STOPPED
-        self._answer(number, answer)
-
-    def _answer(self, number: int, answer: Answer) -> None:
-        kind, body = answer
-        if not isinstance(body, bytes):
-            result_id = self._open[number] = next(_result_ids)
-            self._held[result_id] = body
-            kind, body = rpc.HELD, rpc.RESULT_ID.pack(result_id)
-        more = self._runner.workers.queue or self._channel.has_unread()
-        self._envelopes.put_if_open(ANSWER.pack(kind, number) + body, more)

@@ -12,37 +12,38 @@ import contextvars
 import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any
 
 import trio
 from trio.lowlevel import Abort, Task, checkpoint_if_cancelled
 
-J = TypeVar("J")
+from .._api.layer import CurrentTask, run_protected
+
 _MAX_IDLE = 128
 _JOBS_PER_TURN = 64
 
 
-class Workers(Generic[J]):
+class Workers:
     """The tasks of one `Runner`."""
 
     def __init__(
         self,
         nursery: trio.Nursery,
         limit: int,
-        run: Callable[[J, trio.CancelScope], Awaitable[None]],
-        stopped: Callable[[J], None],
+        run: Callable[[Any, trio.CancelScope], Awaitable[None]],
+        stopped: Callable[[Any], None],
     ) -> None:
         """`run` may cancel the scope or set its deadline. If that ends it, `stopped` is called."""
         self._nursery, self._run, self._stopped = nursery, run, stopped
-        self._unstarted = limit
+        self._unstarted, self._task = limit, CurrentTask()
         self._context = contextvars.copy_context()
         self._variables = tuple(self._context.items())
-        self.queue: OrderedDict[J, None] = OrderedDict()
+        self.queue: OrderedDict[Any, None] = OrderedDict()
         self._idle: dict[Task, None] = {}
         self._coming = 0  # workers that are about to look at the queue
         self._most_idle = _MAX_IDLE
 
-    def submit(self, job: J) -> None:
+    def submit(self, job: object) -> None:
         self.queue[job] = None
         if not self._coming:
             self._wake_worker()
@@ -60,9 +61,8 @@ class Workers(Generic[J]):
         elif self._unstarted:
             self._unstarted -= 1
             self._coming += 1
-            self._context.run(self._nursery.start_soon, self._work)
+            self._context.run(self._nursery.start_soon, run_protected, self._work, name=self._work)
 
-    @trio.lowlevel.enable_ki_protection
     async def _work(self) -> None:
         task, queue, job = trio.lowlevel.current_task(), self.queue, None
         self._coming -= 1
@@ -81,7 +81,8 @@ class Workers(Generic[J]):
                             return
                         streak = 0
                         continue
-                    await checkpoint_if_cancelled()
+                    if self._task.may_be_cancelled():
+                        await checkpoint_if_cancelled()
                     job = queue.popitem(last=False)[0]
                     if not streak and len(queue) > self._coming:
                         self._wake_worker()  # two, so that workers multiply while jobs block

@@ -19,6 +19,7 @@ from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, StreamLink
 
 _CAPACITY = 1 << 20
+_SLOT = (64 << 10) - 4
 _RETRY_TIME = 1.0
 _RESET = Reason("link_reset", "the link was reset")
 _RETRY_EXCEEDED = Reason("retry_exceeded", "the peer's card did not acknowledge")
@@ -198,10 +199,10 @@ class SimulatedLink(Link):
             peer._held += size
         self.wake()
 
-    def send(self, head: bytes, body: bytes | memoryview) -> int:
+    def send(self, *parts: bytes | memoryview) -> int:
         self._check()
         room = max(0, _CAPACITY - self.peer._held)
-        data = (head + body[:room])[:room]
+        data = b"".join([part[:room] for part in parts])[:room]
         if data and self.nic.corrupt_next and not self.mtu:
             self.nic.corrupt_next, at = False, self._random.randrange(len(data))
             data = data[:at] + bytes([data[at] ^ 1 << self._random.randrange(8)]) + data[at + 1 :]
@@ -272,6 +273,16 @@ class Socket(SimulatedLink, StreamLink):
 
 
 class QueuePair(SimulatedLink):
+    has_ring = True
+
+    def reserve(self) -> memoryview:
+        self._check()
+        self._slot = memoryview(bytearray(max(0, min(_SLOT, _CAPACITY - self.peer._held))))
+        return self._slot
+
+    def commit(self, count: int) -> None:
+        self.send(self._slot[:count])
+
     def register(self, buffer: memoryview, *, lend: bool) -> SimulatedRegion | None:
         self._keys += 1
         return None if self._failure else SimulatedRegion(buffer, self._regions, self._keys, lend)

@@ -39,6 +39,9 @@ class SimulatedPlatform:
     ) -> list[NegotiatedTransport]:
         return [SimulatedRdma(self._network)]
 
+    def poller(self) -> None:
+        return None
+
     def clock(self) -> float:
         self._work += 10e-6
         return self._work

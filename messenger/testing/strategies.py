@@ -8,6 +8,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
+from .._bytes import frame_head
 from ..protocols import frames as wire
 from ._fabric import Fault, Kind
 
@@ -50,17 +51,16 @@ def frames() -> st.SearchStrategy[bytes]:
         wire.DONE: st.tuples(number),
         wire.CREDIT: st.tuples(number),
         wire.WANT: st.tuples(number),
+        wire.PULL: st.tuples(st.booleans()),
         wire.EOF: st.tuples(),
         wire.RESET: st.tuples(reason),
         wire.STOP: st.tuples(reason),
         wire.SIZES: number.map(lambda size: [size] * wire.MAX_PARTS),
     }
     payloads = [st.tuples(st.just(kind), each.map(wire.pack)) for kind, each in fields.items()]
-    single = st.tuples(
-        st.sampled_from([wire.RAW, wire.PACKED, wire.FRAGMENT]), st.binary(max_size=64)
-    )
+    single = st.tuples(st.sampled_from([wire.RAW, wire.PACKED]), st.binary(max_size=64))
     return st.builds(
-        lambda body, channel: wire.FRAME.pack(body[0], channel, len(body[1])) + body[1],
+        lambda body, channel: frame_head(body[0], channel, len(body[1])) + body[1],
         st.one_of(single, *payloads),
         st.integers(1, 4),
     )

@@ -7,8 +7,9 @@ delivered is sent again by the connection.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
+from .._bytes import SocketIO
 from .._errors import Explained
 from ..protocols.endpoint import Endpoint
 from ..protocols.transport import Traits
@@ -38,10 +39,24 @@ class Link(ABC):
     """
 
     __slots__ = ()
+    has_ring: ClassVar[bool] = False
+    """Whether `send` copies into memory that `reserve` gives too. If not, each is a system call."""
 
     @abstractmethod
-    def send(self, head: bytes, body: bytes | memoryview) -> int:
-        """Take what fits of `head` then `body`, and return how many bytes that was."""
+    def send(self, *parts: bytes | memoryview) -> int:
+        """Take what fits of these, in order, and return how many bytes that was."""
+
+    def reserve(self) -> memoryview:
+        """Where to make the next bytes to send. Unless it is empty, call `commit` next."""
+        raise NotImplementedError
+
+    def commit(self, count: int) -> None:
+        """Send the first `count` bytes of what `reserve` gave."""
+        raise NotImplementedError
+
+    def socket_io(self) -> SocketIO | None:
+        """The same stream with no Python in the way, if it is a socket."""
+        return None
 
     @abstractmethod
     def receive_into(self, buffer: memoryview) -> int:

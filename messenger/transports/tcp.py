@@ -11,7 +11,7 @@ from typing import Any
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from .._bytes import socket_receive, socket_send
+from .._bytes import SocketIO
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from .link import LinkError, LinkListener, StreamLink
@@ -23,6 +23,8 @@ _CLOSED = Reason("link_closed", "this end closed the link")
 
 
 def _failure(error: int | None, doing: str) -> LinkError:
+    if error == errno.EBADF:
+        return LinkError(_CLOSED)
     if error == errno.ESHUTDOWN:
         return LinkError(Reason("link_reset", "the other end closed the socket"))
     detail = f"{doing}: {os.strerror(error or errno.EIO)}"
@@ -70,48 +72,42 @@ def _close(sock: socket.socket, owner: int) -> None:
 class TcpLink(StreamLink):
     """A connected socket."""
 
-    __slots__ = ("_fd", "_pid", "_socket", "local", "remote")
+    __slots__ = ("_io", "_pid", "_socket", "local", "remote")
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.local, self.remote = _plain(sock.getsockname()), _plain(sock.getpeername())
         self._socket = sock
-        self._fd, self._pid = sock.fileno(), os.getpid()
+        self._io, self._pid = SocketIO(sock.fileno(), _failure), os.getpid()
 
-    def send(self, head: bytes, body: bytes | memoryview) -> int:
-        sent = socket_send(self._fd, head, body)
-        if sent < 0:
-            raise self._error(-sent, "send")
-        return sent
+    def send(self, *parts: bytes | memoryview) -> int:
+        return self._io.send(list(parts))
 
     def receive_into(self, buffer: memoryview) -> int:
-        received = socket_receive(self._fd, buffer)
-        if received < 0:
-            raise self._error(-received, "receive")
-        return received
+        return self._io.receive_into(buffer)
 
-    def _error(self, error: int, doing: str) -> LinkError:
-        return LinkError(_CLOSED) if self._fd < 0 else _failure(error, doing)
+    def socket_io(self) -> SocketIO:
+        return self._io
 
     async def wait_readable(self) -> None:
-        if self._fd < 0:
+        if self._io.fd < 0:
             raise LinkError(_CLOSED)
         try:
-            await trio.lowlevel.wait_readable(self._fd)
+            await trio.lowlevel.wait_readable(self._io.fd)
         except trio.ClosedResourceError:
             pass
 
     async def wait_writable(self) -> None:
-        if self._fd < 0:
+        if self._io.fd < 0:
             raise LinkError(_CLOSED)
         try:
-            await trio.lowlevel.wait_writable(self._fd)
+            await trio.lowlevel.wait_writable(self._io.fd)
         except trio.ClosedResourceError:
             pass
 
     def is_unreachable(self) -> bool:
-        if self._fd < 0:
+        if self._io.fd < 0:
             return True
         info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
         return any(count > 1 for count in _TCP_INFO.unpack(info))
@@ -123,12 +119,12 @@ class TcpLink(StreamLink):
             raise _failure(error.errno, f"tie to {endpoint.netdev}") from error
 
     def mark(self, traffic_class: int) -> None:
-        if self._fd >= 0:
+        if self._io.fd >= 0:
             _mark(self._socket, traffic_class)
 
     def close(self) -> None:
-        if self._fd >= 0:
-            self._fd = -1
+        if self._io.fd >= 0:
+            self._io.fd = -1
             _close(self._socket, self._pid)
 
 

@@ -10,9 +10,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Final
 
-from .. import frames
+from ..._bytes import FrameCursor
+from .. import features, frames
 from ..errors import ProtocolError, Reason, printable
-from ..frames import BATCH, FRAME, MAX_INLINE, OPEN, frame
+from ..frames import BATCH, MAX_COUNT, MAX_INLINE, OPEN, PUSHED, frame
 from ..records import Body
 from .events import ChannelFinished, ChannelOpened, ChannelReady, Event
 from .inbound import Inbound
@@ -25,7 +26,6 @@ CHANNEL_CLOSED = Reason("channel_closed", "the peer closed the channel")
 FORGOTTEN: Final = 0
 """No real channel has this number, and every call finds it closed."""
 _MAX_URGENT = 250_000
-_FRAME_HEADER, _unpack_frame = FRAME.size, FRAME.unpack_from
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,8 +39,6 @@ class Limits:
 
 class ChannelCore:
     """Both halves of one channel."""
-
-    __slots__ = ("awaited", "inbound", "number", "outbound", "ready")
 
     def __init__(self, number: int, outbound: Outbound, inbound: Inbound) -> None:
         self.number, self.outbound, self.inbound = number, outbound, inbound
@@ -64,7 +62,7 @@ class ChannelCore:
 
 def _make_closed() -> ChannelCore:
     outbound = Outbound(FORGOTTEN, 0, frames.Sizes(0, 0, 0), deque(), deque())
-    inbound = Inbound(FORGOTTEN, 0, Reassembly(deque(), deque()), deque())
+    inbound = Inbound(FORGOTTEN, 0, Reassembly(deque(), deque()), deque(), peer_pushes=False)
     outbound.on_stop(CHANNEL_CLOSED)
     inbound.discard()
     return ChannelCore(FORGOTTEN, outbound, inbound)
@@ -110,7 +108,8 @@ class ChannelTable:
     def _add(self, number: int, priority: int) -> ChannelCore:
         urgent = self._scheduler.urgent
         outbound = Outbound(number, priority, self.sizes, urgent, self._events)
-        inbound = Inbound(number, self._limits.window, self._reassembly, urgent)
+        pushes = bool(self._limits.features & features.PUSH)
+        inbound = Inbound(number, self.sizes.window, self._reassembly, urgent, peer_pushes=pushes)
         channel = self.active[number] = ChannelCore(number, outbound, inbound)
         return channel
 
@@ -142,9 +141,7 @@ class ChannelTable:
     def on_change(self, channel: ChannelCore) -> None:
         """Schedule whatever an active channel has queued, and tell the driver."""
         outbound = channel.outbound
-        if not outbound.scheduled and outbound.has_frames:
-            self._scheduler.add_frames(outbound)
-        outbound.release_delivered()
+        self._scheduler.add(outbound)
         self._events.append(channel.ready)
         if outbound.finished and channel.inbound.finished:
             del self.active[channel.number]
@@ -176,70 +173,85 @@ class ChannelTable:
             channel.inbound.on_block(block)
             self.on_change(channel)
 
-    def on_segment(self, segment: Body) -> None:
-        end, size = 0, len(segment)
-        while end < size:
-            start = end + _FRAME_HEADER
-            if start > size:
-                raise ProtocolError("a segment ends inside a frame's header")
-            kind, number, length = _unpack_frame(segment, end)
-            end = start + length
-            if end > size or length > MAX_INLINE:
+    def on_segment(self, unit: int, segment: Body) -> None:
+        if unit and self._limits.features & features.PUSH:
+            if len(segment) > min(frames.MAX_WHOLE, self.sizes.max_message):
+                raise ProtocolError("a segment holds a message that is over the limit")
+            self._on_payload(unit >> 1, unit & 1, bytes(segment))
+            return
+        cursor = FrameCursor(segment)
+        while cursor.left:
+            if not cursor.advance() or cursor.size > MAX_INLINE:
                 raise ProtocolError("a frame overruns its segment or the limit")
-            channel = self.active.get(number)
-            if channel is None:
-                self._on_inactive(kind, number, segment[start:end])
-            elif kind < BATCH:
-                channel.inbound.on_message(bytes(segment[start:end]), kind)
-                if channel.awaited:
-                    channel.awaited = False
-                    self._events.append(channel.ready)
-            elif kind == frames.FRAGMENT:
-                if channel.inbound.on_fragment(segment[start:end]):
-                    self.on_change(channel)
-            else:
-                self._on_frame(channel, kind, frames.unpack(segment[start:end]))
-                self.on_change(channel)
+            self._on_payload(cursor.channel, cursor.kind, cursor.payload())
         if len(self._scheduler.urgent) > _MAX_URGENT:
             raise ProtocolError("the peer asks for answers and does not read them")
+
+    def _on_payload(self, number: int, kind: int, payload: bytes) -> None:
+        channel = self.active.get(number)
+        if channel is None:
+            self._on_inactive(kind, number, payload)
+        elif kind < OPEN:
+            if kind < BATCH:
+                channel.inbound.on_message(payload, kind)
+            else:
+                channel.inbound.on_batch(frames.unpack(payload), kind - BATCH)
+            if channel.awaited:
+                channel.awaited = False
+                self._events.append(channel.ready)
+        else:
+            fields = frames.unpack(payload)
+            self._on_frame(channel, kind, fields)
+            self.on_change(channel)
+            if kind == frames.ANNOUNCE:
+                self._land_early(fields)
 
     def _on_frame(self, channel: ChannelCore, kind: int, fields: Any) -> None:
         inbound, outbound = channel.inbound, channel.outbound
         match kind, fields:
-            case 2 | 3, _:
-                inbound.on_batch(fields, kind - BATCH)
-            case frames.ANNOUNCE, [
-                int(number),
-                frames.RAW | frames.PACKED as how,
-                list(last),
-                *rest,
-            ]:
+            case frames.ANNOUNCE, [int(number), frames.RAW | frames.PACKED as how, list(last), *_]:
                 sizes, inbound.sizes = inbound.sizes + last, []
                 self._check_sizes(sizes, len(last) <= frames.MAX_PARTS if how else len(sizes) == 1)
-                inbound.on_announce(number, how, sizes, fragmented=rest[:1] == [True])
+                inbound.on_announce(number, how, sizes, self._last_pushed(fields))
                 if inbound.linger_until:
                     self.lingering[inbound] = None
+            case frames.DONE, [int(number), *_]:
+                outbound.on_done(number)
+            case frames.CREDIT, [int(consumed), *_] if 0 <= consumed < MAX_COUNT:
+                outbound.on_credit(consumed)
+            case frames.WANT, [int(consumed), *_] if 0 <= consumed < MAX_COUNT:
+                inbound.on_want(consumed)
+            case frames.GRANT, [int(number), int(message), list(loans), *_] if 0 < number < PUSHED:
+                outbound.on_grant(number, message, dict(map(_parse_loan, loans)))
             case frames.SIZES, list(sizes):
                 inbound.sizes += sizes
                 self._check_sizes(inbound.sizes, len(sizes) == frames.MAX_PARTS)
-            case frames.GRANT, [int(number), int(message), list(loans), *_] if number > 0:
-                outbound.on_grant(number, message, dict(map(_parse_loan, loans)))
-                if len(outbound.uncut) == 1:
-                    self._scheduler.add_chunks(outbound)
-            case frames.DONE, [int(number), *_]:
-                outbound.on_done(number)
-            case frames.CREDIT, [int(consumed), *_]:
-                outbound.on_credit(consumed)
-            case frames.WANT, [int(consumed), *_]:
-                inbound.on_want(consumed)
+            case frames.PULL, [bool(pulled), *_]:
+                outbound.pulled = pulled
             case frames.EOF, list():
                 inbound.on_eof()
             case frames.RESET, [reason, *_]:
                 inbound.stop(Reason.from_wire(reason))
             case frames.STOP, [reason, *_]:
                 outbound.on_stop(Reason.from_wire(reason))
+                self._scheduler.on_stop(outbound)
             case _:
                 raise ProtocolError(f"the peer sent a malformed frame of kind {kind}")
+
+    def _last_pushed(self, announcement: Any) -> int:
+        """The number of its message's last block, or 0 if that waits for grants."""
+        match announcement:
+            case [_, _, _, last, *_] if self._limits.features & features.PUSH:
+                if type(last) is not int or not PUSHED < last < PUSHED + MAX_COUNT:
+                    raise ProtocolError("the peer announced a malformed message")
+                return last
+        return 0
+
+    def _land_early(self, announcement: Any) -> None:
+        """Even for a message that was discarded, so that its chunks are no longer held."""
+        if last := self._last_pushed(announcement):
+            for number, unit, body in self._reassembly.take_early(last):
+                self.on_chunk(0, number, unit, len(body), body)
 
     def _check_sizes(self, sizes: list[Any], well_formed: bool) -> None:
         if not (sizes and well_formed) or any(type(size) is not int or size < 1 for size in sizes):
@@ -262,6 +274,8 @@ class ChannelTable:
         ours = number % 2 == self._next_ours % 2
         if kind == OPEN or not 0 < number < (self._next_ours if ours else self._next_theirs):
             raise ProtocolError(f"the peer used channel {number} out of turn")
+        if kind == frames.ANNOUNCE:
+            self._land_early(frames.unpack(payload))
 
     def _on_open(self, number: int, name: str, priority: int) -> None:
         refusal = self._excess()

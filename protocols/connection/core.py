@@ -14,11 +14,11 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Container
-from functools import partial
 
+from ..._bytes import Header
 from .. import control, features, frames
 from ..errors import ProtocolError, Reason
-from ..frames import OVERHEAD, UNIT
+from ..frames import UNIT
 from ..records import (
     ACK,
     CHUNK,
@@ -39,13 +39,13 @@ from . import health
 from .channels import FORGOTTEN, ChannelTable, Limits
 from .events import ControlReceived, Ended, Event, RailDropped, RailsChanged
 from .health import Health, Timeouts
-from .outbound import Chunk
+from .outbound import Chunk, PushPolicy, Segment
 from .outputs import ChannelStatus, Head, LastRecord, Message, RailStatus, Record, Release, Write
 from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Rail, Retransmittable, quickest
 from .reader import RecordReader
 from .reassembly import Reassembly
-from .scheduler import Scheduler, Segment
-from .sequence import HOLDING_COST, SEND_AHEAD, Sequencer
+from .scheduler import Scheduler
+from .sequence import HOLDING_COST, MAX_HELD, SEND_AHEAD, Sequencer
 from .states import CONNECTION, ConnectionState, ReceiveState, Trigger, advance
 
 CLOSED = Reason("closed", "the connection was closed")
@@ -53,12 +53,9 @@ _TICK = 0.02
 _SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of chunks
 _MAX_HEARTBEAT = 60.0
 _SUSPENDED = 5.0
-_LONG_PATH = 0.005  # a round trip that costs a large message more than two copies do
 
 
 class _Control(Retransmittable):
-    __slots__ = ("body", "number")
-
     def __init__(self, number: int, body: bytes) -> None:
         self.number, self.body, self.size, self.arrived = number, body, len(body), False
 
@@ -78,15 +75,6 @@ class ConnectionCore:
 
     Attributes are for reading only.
     """
-
-    __slots__ = (
-        "_ahead", "_busy", "_carriers", "_channels", "_controls", "_controls_in",
-        "_controls_numbered", "_dialler", "_eager", "_events", "_features", "_heartbeat", "_held",
-        "_last_loss", "_last_records", "_numbered", "_peer_heartbeat", "_peer_is_known", "_rails",
-        "_reassembly", "_resend", "_scheduler", "_scratch", "_segments_in", "_signals", "_sources",
-        "_timeouts", "_unacknowledged", "_unserved_since", "_urgent", "deadline", "has_urgent",
-        "max_inline", "reason", "state", "was_usable",
-    )  # fmt: skip
 
     def __init__(
         self, limits: Limits, timeouts: Timeouts, scratch: memoryview, *, dialler: bool
@@ -119,14 +107,15 @@ class ConnectionCore:
         self._carriers: list[Rail] = []  # the rails that carry payload now
         self._signals: dict[Rail, int] = {}  # PING or ACK, for each rail that is due one
 
-        self._numbered = 0
+        self._next_header = Header()
+        self._numbered = self._acknowledged = 0
         self._unacknowledged: deque[Segment] = deque()
         self._ahead = 0
         self._segments_in = Sequencer()
         self._resend: deque[Segment | Chunk] = deque()
         self._sources = 0
         self._features = limits.features
-        self._eager = False  # whether large messages go without waiting for a grant
+        self._push = PushPolicy()
         self._controls_numbered = 0
         self._controls: deque[_Control] = deque()
         self._controls_in = Sequencer()
@@ -148,16 +137,10 @@ class ConnectionCore:
         holds them. Unless `tag` is 0, `MessageReleased` then says so.
         """
         outbound = self._held[channel].outbound
-        # Most small messages join an open batch, which takes less time than a further call would.
-        cost = len(message) + OVERHEAD
-        if cost <= outbound.room and kind == outbound.batch_kind and type(message) is bytes:
-            outbound.room -= cost
-            outbound.batch.append(message)
-            return True
-        if not outbound.push(message, kind, tag, self._eager):
+        if not outbound.commit(message, kind, tag, self._push):
             return False
         if not outbound.scheduled:
-            self._scheduler.add_frames(outbound)
+            self._scheduler.add(outbound)
         return True
 
     def has_room(self, channel: int, size: int) -> bool:
@@ -170,19 +153,7 @@ class ConnectionCore:
         A large raw message that has not begun to cross lands in `into`, and is returned as b"".
         Whoever gives a buffer must end with `release_buffer`.
         """
-        inbound = self._held[channel].inbound
-        inbox = inbound.inbox
-        # As in `try_send`, the common case is not worth a further call.
-        if inbox and type(head := inbox[0]) is bytes and into is None:
-            inbound.until_credit = left = inbound.until_credit - len(head) - OVERHEAD
-            inbox.popleft()
-            if left <= 0:
-                inbound.give_credit()
-                self.has_urgent = True
-            return head
-        if not inbox and into is None:
-            return None
-        message = inbound.take(into)
+        message = self._held[channel].inbound.take(into)
         if self._urgent:
             self.has_urgent = True
         return message
@@ -291,7 +262,7 @@ class ConnectionCore:
         body = frames.pack(reason.to_wire())
         for rail in self._rails.values():
             if not rail.dropped:
-                data = b"".join(self._record(rail, END, 0, body, None, now)[1:3])
+                data = b"".join(self._record(rail, END, 0, [body], None, now)[1])
                 last = LastRecord(self._status(rail), data, rail.in_flight > ACK_EVERY)
                 self._last_records.append(last)
                 rail.dropped = True
@@ -348,9 +319,9 @@ class ConnectionCore:
     def rail_statuses(self) -> dict[int, RailStatus]:
         return {number: self._status(rail) for number, rail in self._rails.items()}
 
-    def waiting_rails(self) -> list[int]:
-        """Those on which the peer has yet to confirm something."""
-        return [number for number, rail in self._rails.items() if rail.flight]
+    def overdue_rails(self, now: float) -> list[int]:
+        """Those on which the peer is late to confirm something."""
+        return [number for number, rail in self._rails.items() if rail.is_overdue(now)]
 
     def _status(self, rail: Rail) -> RailStatus:
         return RailStatus(
@@ -396,7 +367,7 @@ class ConnectionCore:
         best = min(((rail.drained, rail.rank) for rail in healthy), default=None)
         self._carriers = [rail for rail in healthy if (rail.drained, rail.rank) == best]
         self._reassembly.writable = tuple(rail.number for rail in self._carriers if rail.writable)
-        self._choose_eager()
+        self._choose_push()
         self.was_usable |= self._peer_is_known and bool(self._carriers)
         self._events.append(RailsChanged())
         self._tick_soon(now)
@@ -407,10 +378,8 @@ class ConnectionCore:
             if not self._timeouts.reconnect:
                 self._give_up(now)
 
-    def _choose_eager(self) -> None:
-        self._eager = bool(self._features & features.FRAGMENTS and self._carriers) and all(
-            rail.path_rtt >= _LONG_PATH and not rail.traits.remote_write for rail in self._carriers
-        )
+    def _choose_push(self) -> None:
+        self._push.choose(self._carriers if self._features & features.PUSH else [])
 
     # Output
 
@@ -419,6 +388,10 @@ class ConnectionCore:
 
     def has_events(self) -> bool:
         return bool(self._events)
+
+    def count_segments(self) -> int:
+        """How many have been received."""
+        return self._segments_in.delivered
 
     def is_idle(self) -> bool:
         """True only if there is no event and no record. It costs less than asking for both."""
@@ -453,27 +426,41 @@ class ConnectionCore:
         """Take the next record for a rail that is not blocked. It queues no event."""
         if (self._controls or self._resend) and (record := self._next_queued(now)):
             return record
-        scheduler = self._scheduler
-        chunk_is_next = scheduler.chunk_is_next() if scheduler.with_chunks else False
-        if (self._urgent or (scheduler.with_frames and not chunk_is_next)) and (
-            self._ahead < SEND_AHEAD and (rail := self._rail_for_segment())
-        ):
-            self._numbered = number = self._numbered + 1
-            self._unacknowledged.append(segment := scheduler.take_segment(number, chunk_is_next))
-            self._ahead += segment.size + HOLDING_COST
-            rail.bytes_sent += segment.size
-            return self._record(rail, SEGMENT, number, segment.body, segment, now)
-        if chunk_is_next and (rail := quickest(self._carriers, 0, 0)):
-            chunk = scheduler.take_chunk(rail.chunk_size)
-            number, head, body, _ = self._chunk_record(rail, chunk, now)
-            return number, head, body, self._write_for(rail, chunk)
+        if self._ahead < SEND_AHEAD and (record := self._next_scheduled(now)):
+            return record
         if self._signals:
             for rail, kind in self._signals.items():
                 if not rail.blocked:
                     del self._signals[rail]
-                    return self._record(rail, kind, int(self._heartbeat * 1000), b"", None, now)
+                    return self._record(rail, kind, int(self._heartbeat * 1000), [], None, now)
         self.has_urgent = False
         return None
+
+    def _next_scheduled(self, now: float) -> Record | None:
+        scheduler, waiting = self._scheduler, self._unacknowledged
+        chunk_is_next = scheduler.chunk_is_next()
+        if (self._urgent or (scheduler.with_frames and not chunk_is_next)) and (
+            rail := self._rail_for_segment()
+        ):
+            self._numbered += 1
+            waiting.append(segment := scheduler.take_segment(self._numbered, chunk_is_next))
+            self._charge(segment, segment.size)
+            rail.bytes_sent += segment.size
+            return self._record(
+                rail, SEGMENT, segment.number, segment.body, segment, now, segment.unit
+            )
+        if chunk_is_next and (rail := quickest(self._carriers, 0, 0)):
+            chunk = scheduler.take_chunk(rail.chunk_size)
+            if (place := chunk.grant.announced - self._acknowledged - 1) >= 0:
+                self._charge(waiting[place], chunk.size)  # it may overtake its announcement
+            number, parts, tag, _ = self._chunk_record(rail, chunk, now)
+            return number, parts, tag, self._write_for(rail, chunk)
+        return None
+
+    def _charge(self, segment: Segment, size: int) -> None:
+        """The peer may have to hold so much more until this segment arrives."""
+        segment.cost += size + HOLDING_COST
+        self._ahead += size + HOLDING_COST
 
     def _rail_for_segment(self) -> Rail | None:
         if len(self._carriers) != 1:
@@ -487,7 +474,7 @@ class ConnectionCore:
             # The rail that answered last is the likeliest to be alive.
             if rail := max(free, key=lambda rail: rail.answered, default=None):
                 message = self._controls.popleft()
-                return self._record(rail, CONTROL, message.number, message.body, message, now)
+                return self._record(rail, CONTROL, message.number, [message.body], message, now)
         while self._resend:
             item = self._resend[0]
             if item.arrived or (isinstance(item, Chunk) and item.grant.view is None):
@@ -508,7 +495,7 @@ class ConnectionCore:
                 # write to that would break this rail too.
                 return self._chunk_record(rail, item, now)
             rail.bytes_sent += item.size
-            return self._record(rail, SEGMENT, item.number, item.body, item, now)
+            return self._record(rail, SEGMENT, item.number, item.body, item, now, item.unit)
         return None
 
     def _chunk_record(self, rail: Rail, chunk: Chunk, now: float) -> Record:
@@ -516,7 +503,8 @@ class ConnectionCore:
         assert grant.view is not None
         rail.bytes_sent += chunk.size
         view = grant.view[offset : offset + chunk.size]
-        return self._record(rail, CHUNK, grant.number, view, chunk, now, offset // UNIT)
+        parts = self._record(rail, CHUNK, grant.number, [view], chunk, now, offset // UNIT)[1]
+        return rail.number, parts, grant.outgoing.tag, None
 
     def _write_for(self, rail: Rail, chunk: Chunk) -> Write | None:
         """The same chunk as a remote write. The ledger is the same whichever the driver uses."""
@@ -527,8 +515,8 @@ class ConnectionCore:
         if not grant.source:
             grant.source = self._sources = self._sources + 1
         address, key = grant.loans[rail.number]
-        header = PLACED, offset // UNIT, 4, grant.number, rail.received, self._segments_in.delivered
-        notice = b"".join(rail.seal.encode(header, size.to_bytes(4, "little")))
+        header = self._header(rail, PLACED, grant.number, offset // UNIT, 4)
+        notice = b"".join(rail.seal.encode(header, [size.to_bytes(4, "little")]))
         source = grant.source, grant.view, grant.outgoing.tag, grant.start
         return Write(*source, offset, size, address + offset, key, notice)
 
@@ -537,15 +525,17 @@ class ConnectionCore:
         rail: Rail,
         kind: int,
         number: int,
-        body: Body,
+        body: list[Body],
         item: Retransmittable | None,
         now: float,
         unit: int = 0,
     ) -> Record:
+        size = 0
+        for part in body:
+            size += len(part)
         if kind < ACK:
             if not rail.flight:
                 rail.progress = now
-            size = item.size if item else 0
             rail.flight.append((item, size, now))
             rail.in_flight += size
             if not self._busy:
@@ -553,9 +543,14 @@ class ConnectionCore:
         rail.owed = 0
         if self._signals and self._signals.get(rail) == ACK:
             del self._signals[rail]
-        header = kind, unit, len(body), number, rail.received, self._segments_in.delivered
-        head, body = rail.seal.encode(header, body)
-        return rail.number, head, body, None
+        parts = rail.seal.encode(self._header(rail, kind, number, unit, size), body)
+        return rail.number, parts, 0, None
+
+    def _header(self, rail: Rail, kind: int, number: int, unit: int, size: int) -> Header:
+        header = self._next_header
+        header.kind, header.unit, header.size, header.number = kind, unit, size, number
+        header.confirmed, header.acknowledged = rail.received, self._segments_in.delivered
+        return header
 
     # Input
 
@@ -568,65 +563,73 @@ class ConnectionCore:
         """`count` bytes were read into `receive_buffer`. Raises ProtocolError."""
         rail = self._rails[number]
         rail.heard = now
+        reader, is_partial = rail.reader, True
+        reader.feed(count)
         try:
-            records = rail.reader.advance(count)
+            while not rail.dropped and (body := reader.next_body()) is not None:
+                self._on_record(rail, reader.header, body, now)
+                is_partial = False
         except Damaged as error:
             remedy = "If it recurs, suspect a card, a cable or a middlebox on this path."
             self.drop_rail(number, Reason("damaged", str(error), remedy), now)
-            return
-        if not records:
+        if is_partial:
             rail.owed += 1  # an ACK shows the peer that a slow record is crossing
-        for (kind, unit, size, number, confirmed, acknowledged), body in records:
-            if rail.dropped:  # by one of these very records
-                return
-            if confirmed != rail.confirmed:
-                rail.confirm(confirmed, now)
-                if rail.stalled is not None:
-                    rail.stalled = None
-                    self._reroute(now)
-            if self._unacknowledged and acknowledged >= self._unacknowledged[0].number:
-                self._on_acknowledged(acknowledged)
-            if kind == SEGMENT:
-                rail.bytes_received += size
-                self._segments_in.receive(number, body, self._channels.on_segment)
-            else:
-                size = self._on_record(rail, kind, unit, number, body, now)
-                if kind >= ACK:
-                    continue
-            rail.received += 1
-            rail.owed += size + 1
         if rail.owed and not self.reason:
             if rail.owed > ACK_EVERY and not rail.dropped:
                 self._signals.setdefault(rail, ACK)
             elif not self._busy:
                 self._tick_soon(now)
 
+    def _on_record(self, rail: Rail, header: Header, body: Body, now: float) -> None:
+        if header.confirmed != rail.confirmed:
+            rail.confirm(header.confirmed, now)
+            if rail.stalled is not None:
+                rail.stalled = None
+                self._reroute(now)
+        if header.acknowledged > self._acknowledged:
+            self._on_acknowledged(header.acknowledged)
+        kind, size = header.kind, header.size
+        if kind == SEGMENT:
+            rail.bytes_received += size
+            if self._segments_in.admit(header.number, header.unit, body):
+                self._channels.on_segment(header.unit, body)
+                while (early := self._segments_in.advance()) is not None:
+                    self._channels.on_segment(early[0], early[1])
+        elif kind in (CHUNK, PLACED):
+            size = size if kind == CHUNK else int.from_bytes(body[:4], "little")
+            chunk = body if kind == CHUNK else None
+            self._channels.on_chunk(rail.number, header.number, header.unit, size, chunk)
+            rail.bytes_received += size
+        else:
+            self._on_signal(kind, header.number, body, now)
+            size = ACK_EVERY
+        if max(self._segments_in.held + self._reassembly.held, self._controls_in.held) > MAX_HELD:
+            raise ProtocolError("the peer ran too far ahead of our acknowledgements")
+        if kind < ACK:
+            rail.received += 1
+            rail.owed += size + 1
+
     def _on_acknowledged(self, acknowledged: int) -> None:
         if acknowledged > self._numbered:
             raise ProtocolError("the peer acknowledged segments that were not sent")
-        waiting = self._unacknowledged
-        while waiting and waiting[0].number <= acknowledged:
-            segment = waiting.popleft()
+        while self._acknowledged < acknowledged:
+            self._acknowledged += 1
+            segment = self._unacknowledged.popleft()
             segment.arrived = True
-            self._ahead -= segment.size + HOLDING_COST
+            self._ahead -= segment.cost
             for outbound, delivered in segment.receipts:
                 outbound.delivered = delivered
                 if outbound.watched and (channel := self._channels.active.get(outbound.channel)):
                     self._channels.on_change(channel)
 
-    def _on_record(
-        self, rail: Rail, kind: int, unit: int, number: int, body: Body, now: float
-    ) -> int:
-        """Handle any but a segment, and return how much it counts towards a confirmation."""
-        if kind in (CHUNK, PLACED):
-            size = len(body) if kind == CHUNK else int.from_bytes(body[:4], "little")
-            self._channels.on_chunk(
-                rail.number, number, unit, size, body if kind == CHUNK else None
-            )
-            rail.bytes_received += size
-            return size
+    def _on_signal(self, kind: int, number: int, body: Body, now: float) -> None:
+        """Handle a record that carries no payload."""
         if kind == CONTROL:
-            self._controls_in.receive(number, body, partial(self._on_control, now))
+            controls = self._controls_in
+            if controls.admit(number, 0, body):
+                self._on_control(body, now)
+                while (early := controls.advance()) is not None:
+                    self._on_control(early[1], now)
         elif kind in (PING, ACK):
             self._peer_heartbeat = min(number / 1000, _MAX_HEARTBEAT)
             if not self._peer_is_known:
@@ -636,9 +639,8 @@ class ConnectionCore:
             self.end(Reason.from_wire(frames.unpack(body)), now)
         else:
             raise ProtocolError(f"the peer sent a record of unknown kind {kind}")
-        return ACK_EVERY
 
-    def _on_control(self, now: float, body: Body) -> None:
+    def _on_control(self, body: Body, now: float) -> None:
         if self.reason:
             return
         match message := control.decode(body, from_dialler=not self._dialler):
@@ -664,7 +666,7 @@ class ConnectionCore:
     def tick(self, now: float, heartbeat: float, unreachable: Container[int] = ()) -> None:
         """Ping, confirm and time out.
 
-        First read the `waiting_rails`, or a busy loop looks like a dead rail. `unreachable` names
+        First read the `overdue_rails`, or a busy loop looks like a dead rail. `unreachable` names
         those whose links say that the peer's kernel or card is silent too.
         """
         # Mere lateness needs no allowance, since the rails have just been read.
@@ -674,19 +676,19 @@ class ConnectionCore:
             if self._unserved_since is not None:
                 self._unserved_since = min(self._unserved_since + late, now)
         self._heartbeat = heartbeat
-        self._choose_eager()
+        self._choose_push()
         self._channels.expire_lingering(now)
         for rail in list(self._rails.values()):
             if not rail.dropped:
                 self._check(rail, now, unreachable=rail.number in unreachable)
-        rails = self._rails.values()
-        if self._channels.lingering or any(rail.flight for rail in rails):
+        waits = [now - rail.progress for rail in self._rails.values() if rail.flight]
+        if self._channels.lingering or waits:
             # A long silence needs no close watch, and what we owe is about to be confirmed.
-            self._busy = any(rail.flight and now - rail.progress < 1 for rail in rails)
+            self._busy = bool(waits) and min(waits) < 1
             self.deadline = now + (_TICK if self._busy else 10 * _TICK)
         else:
             self._busy = False
-            self.deadline = min((rail.next_ping for rail in rails), default=math.inf)
+            self.deadline = min([rail.next_ping for rail in self._rails.values()] or [math.inf])
         if self._unserved_since is not None:
             expiry = self._unserved_since + self._timeouts.reconnect
             self.deadline = min(self.deadline, expiry)
@@ -705,6 +707,8 @@ class ConnectionCore:
                 rail.next_ping = now + pause if pause < 4 else (now + pause) // 2 * 2
                 self._signals[rail] = PING
                 rail.forget_slowness(now)
+            return
+        if not rail.is_overdue(now):
             return
         silence = f"nothing was confirmed for {now - rail.progress:.1f} s"
         rails = self._rails.values()

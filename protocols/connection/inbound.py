@@ -1,8 +1,8 @@
 """The receiving half of a channel.
 
 The inbox holds, in order: `bytes` for a raw message, a 1-tuple for a packed one, and an `Incoming`
-for a large one, which may still be crossing. A large message that fits the window is fetched at
-once, unless it comes in fragments. One that does not is fetched only when a receiver asks for it.
+for a large one, which may still be crossing. A large message that fits the window is pushed, or
+else fetched at once. One that does not fit is fetched only when a receiver asks for it.
 """
 
 from __future__ import annotations
@@ -11,11 +11,10 @@ import math
 from collections import deque
 from typing import Final
 
+from ..._bytes import allocate
 from .. import frames
-from ..buffers import allocate
 from ..errors import OutOfMemory, ProtocolError, Reason
-from ..frames import BLOCK, MAX_INLINE, OVERHEAD, Frame, frame
-from ..records import Body
+from ..frames import BLOCK, OVERHEAD, PUSHED, Frame, cost_of, frame
 from .outputs import Head, Message, Release
 from .reassembly import Block, Reassembly
 from .states import RECEIVING, ReceiveState, Trigger, advance
@@ -31,7 +30,7 @@ class Incoming:
     def __init__(self, number: int, kind: int, sizes: list[int], window: int) -> None:
         self.number, self.kind, self.sizes = number, kind, sizes
         self.size = self.missing = sum(sizes)
-        self.cost = frames.cost_of(self.size, window)
+        self.cost = cost_of(self.size, window)
         self.parts: tuple[bytes, ...] = ()
         """Empty while it has no memory of its own."""
         self.views: list[memoryview] = []
@@ -39,7 +38,7 @@ class Incoming:
         self.ungranted: list[tuple[int, int, int]] = []
         self.blocks: dict[Block, int] = {}  # each with where it starts
 
-    def allocate(self) -> None:
+    def find_memory(self) -> None:
         """Give it memory of its own: all or none."""
         try:
             memory = [allocate(size) for size in self.sizes]
@@ -62,10 +61,16 @@ class Inbound:
     """A channel's arrived messages and their credit. Frames fill it, and the core empties it."""
 
     def __init__(
-        self, channel: int, window: int, reassembly: Reassembly, urgent: deque[Frame]
+        self,
+        channel: int,
+        window: int,
+        reassembly: Reassembly,
+        urgent: deque[Frame],
+        *,
+        peer_pushes: bool,
     ) -> None:
         self._channel = channel
-        self._window = window
+        self._window, self._peer_pushes = window, peer_pushes
         self._reassembly = reassembly
         self._urgent = urgent
         self.state = _OPEN
@@ -80,17 +85,16 @@ class Inbound:
         self.sizes: list[int] = []
         """Of the first parts of the message that is announced next."""
         self._unfinished: dict[Incoming, None] = {}
-        self._fragmented: Incoming | None = None
         self._fetching: deque[Incoming] = deque()
         self._blocks: dict[Block, Incoming] = {}
         self._granted = 0
         self.linger_until = 0.0
         """While set, large messages wait for a receiver's buffer instead of getting their own."""
+        self._pulls = False  # whether the peer has been asked to let them
         self._borrower: Incoming | None = None  # which lands in a receiver's buffer
         self._moving: tuple[bytes, memoryview] | None = None  # its new memory, once that has left
         self._moved = 0
 
-    @property
     def _consumed(self) -> int:
         """The cost of all that has left the inbox."""
         return self._credit_due - self.until_credit
@@ -116,42 +120,36 @@ class Inbound:
             self.inbox.append((data,) if kind else data)
 
     def on_batch(self, batch: object, kind: int) -> None:
-        if type(batch) is not list or set(map(type, batch)) != {bytes}:
+        if type(batch) is not list or not batch:
             raise ProtocolError("the peer sent a malformed batch")
-        if self._admit(sum(map(len, batch)) + OVERHEAD * len(batch)):
+        cost = 0
+        for message in batch:
+            if type(message) is not bytes:
+                raise ProtocolError("the peer sent a malformed batch")
+            cost += len(message) + OVERHEAD
+        if self._admit(cost):
             self.inbox.extend(zip(batch) if kind else batch)
 
-    def on_announce(self, number: int, kind: int, sizes: list[int], fragmented: bool) -> None:
+    def on_announce(self, number: int, kind: int, sizes: list[int], last_pushed: int) -> None:
+        """`last_pushed` is 0 for a message that waits for grants."""
         incoming = Incoming(number, kind, sizes, self._window)
         if not self._admit(incoming.cost):
             return
-        if incoming.cost == OVERHEAD and any(held.cost == OVERHEAD for held in self._unfinished):
-            raise ProtocolError("the peer announced a second message larger than the window")
-        if self._fragmented or (fragmented and incoming.cost == OVERHEAD):
-            raise ProtocolError("the peer announced fragments out of turn, or beyond the window")
+        if incoming.cost == OVERHEAD:
+            if last_pushed:
+                raise ProtocolError("the peer pushed a message larger than the window")
+            if OVERHEAD in [held.cost for held in self._unfinished]:
+                raise ProtocolError("the peer announced a second message larger than the window")
         self._unfinished[incoming] = None
         self.inbox.append(incoming)
-        if fragmented:
-            incoming.allocate()
-            incoming.ungranted, self._fragmented = frames.blocks_of(sizes, MAX_INLINE), incoming
+        if last_pushed:
+            incoming.find_memory()
+            for back, (part, start, end) in enumerate(frames.blocks_of(sizes)):
+                view, pushed = incoming.views[part][start:end], last_pushed - back
+                block = self._reassembly.open_pushed(pushed, self._channel, number, view)
+                incoming.blocks[block], self._blocks[block] = start, incoming
         elif incoming.cost > OVERHEAD and not self.linger_until:
             self._fetch(incoming, None)
-
-    def on_fragment(self, data: Body) -> bool:
-        """Return whether it completes its message."""
-        if (incoming := self._fragmented) is None:
-            if self.state is _OPEN:
-                raise ProtocolError("the peer sent a fragment that it had not announced")
-            return False
-        part, start, end = incoming.ungranted.pop()
-        if len(data) != end - start:
-            raise ProtocolError("the peer sent a fragment of the wrong size")
-        incoming.views[part][start:end] = data
-        incoming.missing -= len(data)
-        if not incoming.missing:
-            del self._unfinished[incoming]
-            self._fragmented = None
-        return not incoming.missing
 
     def on_want(self, consumed: int) -> None:
         self._wanted = consumed
@@ -163,10 +161,11 @@ class Inbound:
         """One of this channel's blocks is whole."""
         incoming = self._blocks.pop(block)
         del incoming.blocks[block]
-        self._granted -= len(block.view)
+        if block.number < PUSHED:
+            self._granted -= block.size
         self._urgent.append(frame(frames.DONE, self._channel, block.number))
         if incoming in self._unfinished:
-            incoming.missing -= len(block.view)
+            incoming.missing -= block.size
             if not incoming.missing:
                 del self._unfinished[incoming]
         self._grant()
@@ -185,7 +184,10 @@ class Inbound:
             while self.inbox[-1] is not first:
                 self.inbox.pop()
             self.inbox.pop()
-        self.state, self._fragmented = state, None
+        self.state = state
+        for block in [each for each in self._blocks if each.number > PUSHED]:
+            self._reassembly.close(block)
+            del self._blocks[block]
         self._unfinished.clear()
         self._fetching.clear()
         self._urgent.append(frame(frames.STOP, self._channel, reason.to_wire()))
@@ -225,7 +227,7 @@ class Inbound:
     def take(self, into: memoryview | None) -> Message | None:
         """Take the next message if it is whole, and otherwise let it cross."""
         if into is not None:
-            self.linger_until = math.inf
+            self._linger(math.inf)
         inbox = self.inbox
         if not inbox:
             return None
@@ -257,10 +259,10 @@ class Inbound:
         return incoming.parts if incoming.kind else incoming.parts[0]
 
     def _set_credit_due(self, consumed: int) -> None:
-        self.until_credit, self._credit_due = consumed - self._consumed, consumed
+        self.until_credit, self._credit_due = consumed - self._consumed(), consumed
 
     def give_credit(self) -> None:
-        consumed = self._consumed
+        consumed = self._consumed()
         due = consumed + self._window // 4
         self._set_credit_due(self._wanted if consumed < self._wanted < due else due)
         if consumed > self._credited and self.state is _OPEN:
@@ -279,8 +281,14 @@ class Inbound:
         else:
             self._fetch(incoming, into[: incoming.size])
 
+    def _linger(self, until: float) -> None:
+        self.linger_until = until
+        if self._peer_pushes and self._pulls != (until > 0) and self.state is _OPEN:
+            self._pulls = until > 0
+            self._urgent.append(frame(frames.PULL, self._channel, self._pulls))
+
     def stop_lingering(self) -> None:
-        self.linger_until = 0.0
+        self._linger(0.0)
         for incoming in self._unfinished:
             if not incoming.views and incoming.cost > OVERHEAD:
                 self._fetch(incoming, None)
@@ -288,7 +296,7 @@ class Inbound:
     def _fetch(self, incoming: Incoming, into: memoryview | None) -> None:
         """Let a large message cross, into memory of its own unless a buffer is given."""
         if into is None:
-            incoming.allocate()
+            incoming.find_memory()
         else:
             incoming.views, self._borrower = [into], incoming
         incoming.ungranted = frames.blocks_of(incoming.sizes)
@@ -323,7 +331,7 @@ class Inbound:
                 return Release.AGAIN
             self._borrower, self._moving, self._moved = None, None, 0
             self._grant()
-        self.linger_until = now + _LINGER
+        self._linger(now + _LINGER)
         return Release.DONE
 
     def _drop(self, incoming: Incoming) -> None:

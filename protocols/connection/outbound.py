@@ -1,45 +1,113 @@
 """The sending half of a channel.
 
-A message commits in `push`, which takes its cost from the window. Small ones gather in a batch that
-becomes one frame. A large one is only announced; the receiver then grants it block by block, and a
-block that was granted is always sent, whatever becomes of the channel. On a long path the wait for
-a grant would halve the rate, so there one that fits the window follows at once, in fragments.
+A message commits in `commit`, which takes its cost from the window. Small ones gather in a batch
+that becomes one frame. A large one is announced, and crosses in blocks. If it fits the window they
+may be *pushed*, straight after the announcement. Otherwise the receiver grants them one by one, and
+a block that was granted is always sent, whatever becomes of the channel.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from typing import Final
+from typing import Final, TypeAlias
 
+from ..._bytes import batch_frame, frame_head
 from .. import frames
 from ..errors import ProtocolError, Reason
-from ..frames import BATCH, FRAME, MAX_INLINE, MAX_PARTS, OVERHEAD, frame
+from ..frames import (
+    BATCH,
+    MAX_COUNT,
+    MAX_INLINE,
+    MAX_PARTS,
+    MAX_WHOLE,
+    MIN_PULL,
+    OVERHEAD,
+    PUSHED,
+    cost_of,
+    frame,
+)
 from ..records import Body
 from .events import Event, MessageReleased, SourceReleased
-from .rail import Retransmittable
+from .rail import Rail, Retransmittable
 from .states import SENDING, SendState, Trigger, advance
 
 _OPEN: Final = SendState.OPEN
-_pack_frame = FRAME.pack
+_LONG_PATH = 0.005  # a round trip that costs a large message more than a copy does
+_UNIT_CHANNELS = 1 << 15  # how many a record's header can name
+_WORTH_COPYING = 8 << 10  # a batch of larger messages is sent from their own memory
+
+
+class PushPolicy:
+    """Which of the large messages that fit the window go with no grant, on the present rails."""
+
+    def __init__(self) -> None:
+        self.always = self.unless_pulled = 0
+        """Sizes below these. The second holds unless the receiver has buffers of its own."""
+        self.whole = 0
+        """One of these that is no larger would not be cut anyway, and is a segment by itself."""
+
+    def choose(self, rails: list[Rail]) -> None:
+        is_long, is_writable, self.whole = True, False, MAX_WHOLE
+        for rail in rails:
+            is_long &= rail.path_rtt >= _LONG_PATH
+            is_writable |= rail.writable  # and a write needs the key that a grant brings
+            self.whole = min(self.whole, rail.chunk_size)
+        self.always = MAX_COUNT if is_long and not is_writable else MIN_PULL
+        self.unless_pulled = MIN_PULL if is_writable else MAX_COUNT
+        if not rails:
+            self.always = self.unless_pulled = 0
+
+    def allows(self, size: int, pulled: bool) -> bool:
+        return size < (self.always if pulled else self.unless_pulled)
+
+
+class Segment(Retransmittable):
+    """Frames of any channels, or one whole message, under one number."""
+
+    def __init__(self, number: int, last_pushed: int) -> None:
+        self.number, self.size, self.arrived = number, 0, False
+        self.unit = 0
+        """For a whole message, twice its channel's number, plus its kind."""
+        self.body: list[Body] = []
+        self.receipts: list[tuple[Outbound, int]] = []
+        """What each channel's `delivered` becomes once it is acknowledged."""
+        self.last_pushed = last_pushed
+        """The last pushed block that it, or one before it, announces."""
+        self.cost = 0
+        """What the peer may have to hold until it arrives."""
+
+    def add(self, part: Body) -> None:
+        self.body.append(part)
+        self.size += len(part)
 
 
 class Outgoing:
     """A large message, held until the peer has every block."""
 
-    def __init__(self, parts: list[memoryview], tag: int, *, oversize: bool) -> None:
-        self.parts, self.tag, self.oversize = parts, tag, oversize
-        self.ungranted = frames.blocks_of([len(part) for part in parts])
-        self.open_grants = 0
+    def __init__(
+        self, number: int, kind: int, parts: list[memoryview], tag: int, oversize: bool
+    ) -> None:
+        self.number, self.kind, self.parts = number, kind, parts
+        self.tag, self.oversize = tag, oversize
+        self.sizes = [len(part) for part in parts]
+        self.ungranted = frames.blocks_of(self.sizes)
+        self.open_grants, self.pushed = 0, False
+
+    def announcement(self) -> tuple[object, ...]:
+        """The fields of its ANNOUNCE, which has the sizes that SIZES frames leave over."""
+        return self.number, self.kind, self.sizes[(len(self.sizes) - 1) // MAX_PARTS * MAX_PARTS :]
 
 
 class Grant:
-    """One block that the peer is ready for."""
+    """One block that may be sent, since the peer has granted it or it is pushed."""
 
     def __init__(
-        self, number: int, message: int, outgoing: Outgoing, loans: dict[int, tuple[int, int]]
+        self, number: int, outgoing: Outgoing, loans: dict[int, tuple[int, int]], announced: int
     ) -> None:
         part, self.start, end = outgoing.ungranted.pop()
-        self.number, self.message, self.outgoing = number, message, outgoing
+        self.number, self.outgoing = number, outgoing
+        self.announced = announced
+        """If it is pushed, the segment that says so."""
         self.loans = loans
         """The address and key to write to, for each rail that has them."""
         self.view: memoryview | None = outgoing.parts[part][self.start : end]
@@ -53,14 +121,16 @@ class Grant:
 class Chunk(Retransmittable):
     """A piece of a granted block."""
 
-    __slots__ = ("grant", "offset")
-
     def __init__(self, grant: Grant, offset: int, size: int) -> None:
         self.grant, self.offset, self.size, self.arrived = grant, offset, size, False
 
     def split(self, size: int) -> tuple[Chunk, Chunk]:
         grant, offset = self.grant, self.offset
         return Chunk(grant, offset, size), Chunk(grant, offset + size, self.size - size)
+
+
+_Queued: TypeAlias = list[Body] | tuple[int, bytes] | Outgoing
+"""The parts of frames, a segment's `unit` and its whole message, or a message to be pushed."""
 
 
 class Outbound:
@@ -81,21 +151,21 @@ class Outbound:
         self.stop_reason: Reason | None = None
 
         self._window, self._max_inline, self._max_size = limits
-        self._credit = self._window  # before what has been taken from `room`
+        self.credit = self._window
         self._consumed = 0
         self._wanted = 0  # the peer owes credit for as long as this is above `_consumed`
 
-        self.batch: list[bytes] = []
-        self.batch_kind = frames.RAW
-        self.room = 0
-        """A message of the batch's kind may join it by taking its cost from this."""
-        self._first_room = 0  # `room`, as it was when the batch began
-        self._batch_limit = min(self._max_inline + OVERHEAD, MAX_INLINE)
-        self.frames: deque[tuple[Body, int]] = deque()
-        """Each with `_framed` as it then stood. A view is the payload of a FRAGMENT."""
+        self.pulled = False
+        """Whether the receiver has buffers of its own for large messages."""
+
+        self._batch: list[bytes] = []
+        self._batch_kind = self._batch_cost = 0
+        self._frames: deque[tuple[_Queued, int]] = deque()
+        """Each with `_framed` as it then stood."""
         self._framed = 0  # messages, and then one more for the end
         self.scheduled = False
         """Whether the scheduler knows that there are frames."""
+        self.chunks_scheduled = False
         self.delivered = 0
         """As `_framed`, but of the frames that the peer has acknowledged."""
         self._final_acknowledged = 0
@@ -104,18 +174,11 @@ class Outbound:
 
         self._outgoing: dict[int, Outgoing] = {}
         self._grants: dict[int, Grant] = {}
-        self._tags: dict[
-            int, int
-        ] = {}  # of messages in fragments, by the `delivered` that ends each
         self.uncut: deque[Grant] = deque()
 
     @property
-    def credit(self) -> int:
-        return self._credit - self._first_room + self.room
-
-    @property
     def sent(self) -> int:
-        return self._framed + len(self.batch) - self.state.has_sent_end
+        return self._framed + len(self._batch) - self.state.has_sent_end
 
     @property
     def acknowledged(self) -> int:
@@ -130,66 +193,76 @@ class Outbound:
             return False
         return self.stop_reason is not None or self.delivered == self._framed
 
-    @property
     def has_frames(self) -> bool:
-        return bool(self.frames or self.batch)
+        """Whether any may go now."""
+        if not self._frames:
+            return bool(self._batch)
+        # The peer finds memory for a message when it is announced, and is quickest if it can reuse
+        # that of the last.
+        return not (self.uncut and type(self._frames[0][0]) is Outgoing)
 
     # From the user
 
-    def push(self, message: bytes | list[memoryview], kind: int, tag: int, eager: bool) -> bool:
-        """Commit a message that does not join the batch, if there is room and it has not ended."""
-        if type(message) is not bytes or (size := len(message)) > self._max_inline:
+    def commit(
+        self, message: bytes | list[memoryview], kind: int, tag: int, push: PushPolicy
+    ) -> bool:
+        """Take a message, if there is room and the channel has not ended."""
+        size = len(message)
+        if type(message) is not bytes or not (
+            size <= self._max_inline or self._goes_whole(size, push)
+        ):
             parts = message if isinstance(message, list) else [memoryview(message)]
-            return self._announce(parts, kind, tag, eager)
+            return self._announce(parts, kind, tag, push)
         cost = size + OVERHEAD
-        if self.batch:
-            if not self.has_room(size):
-                return False
-            self._close_batch()
-        elif cost > self._credit or self.state is not _OPEN:
+        if cost > self.credit or self.state is not _OPEN:
             return self.has_room(size)
-        self.batch.append(message)
-        self.batch_kind = kind
-        credit, limit = self._credit, self._batch_limit
-        self._credit = credit - cost
-        self.room = self._first_room = (credit if credit < limit else limit) - cost
+        if size > self._max_inline:
+            self._queue((self.channel << 1 | kind, message), 1)
+        else:
+            if kind != self._batch_kind or self._batch_cost + cost > MAX_INLINE:
+                self._close_batch()
+            self._batch.append(message)
+            self._batch_kind = kind
+            self._batch_cost += cost
+        self.credit -= cost
         return True
 
-    def _announce(self, parts: list[memoryview], kind: int, tag: int, eager: bool) -> bool:
-        sizes = [len(part) for part in parts]
-        if not self.has_room(size := sum(sizes)):
+    def _goes_whole(self, size: int, push: PushPolicy) -> bool:
+        largest = min(push.whole, self._max_size, self._window - OVERHEAD)
+        return size <= largest and self.channel < _UNIT_CHANNELS and push.allows(size, self.pulled)
+
+    def _announce(self, parts: list[memoryview], kind: int, tag: int, push: PushPolicy) -> bool:
+        size = sum([len(part) for part in parts])
+        if not self.has_room(size):
             return False
         assert size > self._max_inline
-        cost, number = frames.cost_of(size, self._window), self.sent
-        self._credit -= cost
-        last = (len(sizes) - 1) // MAX_PARTS * MAX_PARTS
-        for first in range(0, last, MAX_PARTS):
-            self._queue(frame(frames.SIZES, self.channel, *sizes[first : first + MAX_PARTS]), 0)
-        fields = number, kind, sizes[last:]
-        if eager and cost > OVERHEAD:
-            self._queue(frame(frames.ANNOUNCE, self.channel, *fields, True), 0)
-            fragments = frames.blocks_of(sizes, MAX_INLINE)
-            while fragments:
-                part, start, end = fragments.pop()
-                self._queue(parts[part][start:end], count=int(not fragments))
-            if tag:
-                self._tags[self._framed], self.watched = tag, True
+        cost, number = cost_of(size, self._window), self.sent
+        self.credit -= cost
+        outgoing = self._outgoing[number] = Outgoing(number, kind, parts, tag, cost == OVERHEAD)
+        for end in range(MAX_PARTS, len(parts), MAX_PARTS):
+            sizes = outgoing.sizes[end - MAX_PARTS : end]
+            self._queue([frame(frames.SIZES, self.channel, *sizes)], 0)
+        outgoing.pushed = not outgoing.oversize and push.allows(size, self.pulled)
+        if outgoing.pushed:
+            self._queue(outgoing, 1)
         else:
-            self._outgoing[number] = Outgoing(parts, tag, oversize=cost == OVERHEAD)
-            self._queue(frame(frames.ANNOUNCE, self.channel, *fields))
+            self._queue([frame(frames.ANNOUNCE, self.channel, *outgoing.announcement())], 1)
         return True
 
     def has_room(self, size: int) -> bool:
         """Whether a message of that size would commit. If only credit lacks, ask for it."""
         if self.state is not _OPEN or size > self._max_size:
             return False
-        cost = frames.cost_of(size, self._window)
-        if cost < size + OVERHEAD and any(held.oversize for held in self._outgoing.values()):
+        cost = cost_of(size, self._window)
+        if cost < size + OVERHEAD and self._holds_oversize():
             return False
         if cost <= self.credit:
             return True
         self._want(self._consumed + cost - self.credit)
         return False
+
+    def _holds_oversize(self) -> bool:
+        return any(held.oversize for held in self._outgoing.values())
 
     def _want(self, needed: int) -> None:
         """However many sends give up, at most two WANTs go between one CREDIT and the next."""
@@ -211,63 +284,87 @@ class Outbound:
     def _send_end(self, trigger: Trigger, data: bytes) -> None:
         former, self.state = self.state, advance(SENDING, self.state, trigger)
         if self.state is not former:
-            self._queue(data, count=int(former is _OPEN))
+            self._queue([data], int(former is _OPEN))
             self.watched = True
 
-    def _queue(self, data: Body, count: int = 1) -> None:
+    def _queue(self, item: _Queued, count: int) -> None:
         self._close_batch()
         self._framed += count
-        self.frames.append((data, self._framed))
+        self._frames.append((item, self._framed))
 
     def _close_batch(self) -> None:
-        if self.batch:
-            self.frames.append(self._frame_batch())
+        if self._batch:
+            parts = self._frame_batch()
+            self._frames.append((parts, self._framed))
+
+    def _frame_batch(self) -> list[Body]:
+        batch = self._batch
+        parts: list[Body] = []
+        if len(batch) > 1 and self._batch_cost < len(batch) * _WORTH_COPYING:
+            parts.append(batch_frame(self._batch_kind + BATCH, self.channel, batch))
+        else:
+            for message in batch:
+                parts.append(frame_head(self._batch_kind, self.channel, len(message)))
+                parts.append(message)
+        self._framed += len(batch)
+        self._batch, self._batch_cost = [], 0
+        return parts
 
     # For the scheduler
 
     def next_size(self) -> int:
-        if self.frames:
-            return len(self.frames[0][0])
-        return len(self.batch[0]) + OVERHEAD + self._first_room - self.room if self.batch else 0
+        """About how much `take_frames` will add."""
+        if not self._frames:
+            return self._batch_cost
+        item = self._frames[0][0]
+        if isinstance(item, list):
+            return sum([len(part) for part in item])
+        return len(item[1]) if isinstance(item, tuple) else OVERHEAD
 
-    def take_frame(self) -> tuple[bytes, int]:
-        """Take the next frame, with what `delivered` becomes when it is acknowledged."""
-        if self.frames:
-            data, framed = self.frames.popleft()
-            self.scheduled = self.has_frames
-            if isinstance(data, memoryview):
-                data = _pack_frame(frames.FRAGMENT, self.channel, len(data)) + data
-            return data, framed
-        self.scheduled = False
-        return self._frame_batch() if self.batch else (b"", self.delivered)
+    def needs_own_segment(self) -> bool:
+        return bool(self._frames) and type(self._frames[0][0]) is tuple
 
-    def _frame_batch(self) -> tuple[bytes, int]:
-        batch = self.batch
-        if len(batch) == 1:
-            kind, payload = self.batch_kind, batch.pop()
-            self._framed += 1
+    def take_frames(self, segment: Segment) -> None:
+        """Add the next frame or batch, given that there is one."""
+        if self._frames:
+            item, framed = self._frames.popleft()
         else:
-            kind, payload = self.batch_kind + BATCH, frames.pack(batch)
-            self._framed += len(batch)
-            self._credit -= self._first_room - self.room
-            batch.clear()
-        self.room = self._first_room = 0
-        return _pack_frame(kind, self.channel, len(payload)) + payload, self._framed
+            item = self._frame_batch()
+            framed = self._framed
+        if isinstance(item, list):
+            for part in item:
+                segment.add(part)
+        elif isinstance(item, tuple):
+            segment.unit = item[0]
+            segment.add(item[1])
+        else:
+            segment.add(self._push(item, segment))
+        segment.receipts.append((self, framed))
+
+    def _push(self, outgoing: Outgoing, segment: Segment) -> bytes:
+        """Blocks are numbered only now, so that the peer hears of them in order."""
+        while outgoing.ungranted:
+            segment.last_pushed += 1
+            self._open_grant(Grant(segment.last_pushed, outgoing, {}, segment.number))
+        return frame(frames.ANNOUNCE, self.channel, *outgoing.announcement(), segment.last_pushed)
 
     # From the peer
 
     def on_credit(self, consumed: int) -> None:
         if not 0 <= consumed - self._consumed <= self._window - self.credit:
             raise ProtocolError("the peer returned credit that was never spent")
-        self._credit += consumed - self._consumed
+        self.credit += consumed - self._consumed
         self._consumed = consumed
 
     def on_grant(self, number: int, message: int, loans: dict[int, tuple[int, int]]) -> None:
         outgoing = self._outgoing.get(message)
-        if outgoing is None or not outgoing.ungranted or number in self._grants:
+        if not outgoing or outgoing.pushed or not outgoing.ungranted or number in self._grants:
             raise ProtocolError("the peer granted a block that was not announced")
-        grant = self._grants[number] = Grant(number, message, outgoing, loans)
-        outgoing.open_grants += 1
+        self._open_grant(Grant(number, outgoing, loans, 0))
+
+    def _open_grant(self, grant: Grant) -> None:
+        self._grants[grant.number] = grant
+        grant.outgoing.open_grants += 1
         self.uncut.append(grant)
 
     def on_done(self, number: int) -> None:
@@ -281,23 +378,18 @@ class Outbound:
         if self.stop_reason:
             return
         self._stop(reason)
-        self.release_delivered()
-        for message, outgoing in list(self._outgoing.items()):
+        self.uncut = deque([grant for grant in self.uncut if grant.number < PUSHED])
+        for grant in [each for each in self._grants.values() if each.number > PUSHED]:
+            self._close_grant(grant)
+        for outgoing in list(self._outgoing.values()):
             outgoing.ungranted.clear()
-            self._release_if_idle(message)
-
-    def release_delivered(self) -> None:
-        """Of messages in fragments: those that the peer holds, or will never read."""
-        while self._tags and (
-            (end := next(iter(self._tags))) <= self.delivered or self.stop_reason
-        ):
-            self._events.append(MessageReleased(self._tags.pop(end)))
+            self._release_if_idle(outgoing)
 
     def _stop(self, reason: Reason) -> None:
         self._final_acknowledged = self.acknowledged
-        self._framed += len(self.batch)
-        self._credit, self.batch, self.room, self._first_room = self.credit, [], 0, 0
-        self.frames.clear()
+        self._framed += len(self._batch)
+        self._batch, self._batch_cost = [], 0
+        self._frames.clear()
         self.state, self.stop_reason = advance(SENDING, self.state, Trigger.STOP), reason
 
     def abandon(self, reason: Reason) -> None:
@@ -308,7 +400,7 @@ class Outbound:
             grant.view = None
         for outgoing in self._outgoing.values():
             outgoing.parts = []
-        for held in self.uncut, self._grants, self._outgoing, self._tags:
+        for held in self.uncut, self._grants, self._outgoing:
             held.clear()
 
     def _close_grant(self, grant: Grant) -> None:
@@ -317,12 +409,11 @@ class Outbound:
         if grant.source:
             self._events.append(SourceReleased(grant.source))
         grant.outgoing.open_grants -= 1
-        self._release_if_idle(grant.message)
+        self._release_if_idle(grant.outgoing)
 
-    def _release_if_idle(self, message: int) -> None:
-        outgoing = self._outgoing[message]
+    def _release_if_idle(self, outgoing: Outgoing) -> None:
         if not outgoing.ungranted and not outgoing.open_grants:
-            del self._outgoing[message]
+            del self._outgoing[outgoing.number]
             outgoing.parts = []
             if outgoing.tag:
                 self._events.append(MessageReleased(outgoing.tag))

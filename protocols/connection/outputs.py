@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from enum import Enum, auto
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..errors import Reason
-from ..records import Body
 from .states import ReceiveState, SendState
 
 Message: TypeAlias = bytes | tuple[bytes, ...]
@@ -31,8 +30,11 @@ class Write(NamedTuple):
     notice: bytes
 
 
-Record: TypeAlias = tuple[int, bytes, Body, Write | None]
-"""A rail, and the head and body to send on it. A `Write` may be carried out in their place."""
+Record: TypeAlias = tuple[int, list[Any], int, Write | None]
+"""A rail, the parts to send on it, and the tag of any message whose memory they hold, or 0.
+
+The last part may be an `Encryption`. A `Write` may be carried out in place of them all.
+"""
 
 
 class Head(NamedTuple):

@@ -28,8 +28,9 @@ LONG_QUEUE: Final = 0.02
 """With one channel nothing can overtake, and this rides out a hiccup at either end."""
 
 _CHUNK_TIME = 0.001
-_LARGE_CHUNK = 1 << 20
+_CACHED_CHUNK = 512 << 10  # stays in a core's own cache between its seal and its copy
 _MAX_WINDOW = 32 << 20
+_NEVER = float("inf")
 _GUESSED_RATE = 128e6
 _LATE_SAMPLES = 3  # that must all be late before the path counts as longer
 
@@ -37,21 +38,12 @@ _LATE_SAMPLES = 3  # that must all be late before the path counts as longer
 class Retransmittable:
     """Something that the connection sends until the peer has it."""
 
-    __slots__ = ("arrived", "size")
     arrived: bool
     size: int
 
 
 class Rail:
     """The core's record of a link that has passed its handshake. The driver never sees one."""
-
-    __slots__ = (
-        "_measured_at", "_min_chunk", "_open_window", "_samples", "_timed_bytes", "_timed_seconds",
-        "answered", "blocked", "bytes_received", "bytes_sent", "chunk_size", "confirmed", "doubted",
-        "drained", "dropped", "flight", "heard", "in_flight", "next_ping", "number", "owed",
-        "path_rtt", "progress", "queue_time", "rank", "rate", "reader", "received", "rtt", "seal",
-        "stalled", "timed_at", "traits", "window", "writable",
-    )  # fmt: skip
 
     def __init__(
         self,
@@ -108,12 +100,17 @@ class Rail:
         """When `size` more bytes would have crossed, in seconds from now."""
         return self.rtt + (max(0, self.in_flight - ACK_EVERY) + size) / self.rate
 
+    def is_overdue(self, now: float) -> bool:
+        """Whether a confirmation is late enough to put its health in doubt."""
+        is_late = self.stalled is not None or now - self.progress > self.traits.patience
+        return is_late and bool(self.flight)
+
     def confirm(self, count: int, now: float) -> None:
         """The peer has read `count` records in all."""
         flight = self.flight
         if not 0 < count - self.confirmed <= len(flight):
             raise ProtocolError("the peer confirmed records that were not sent")
-        began, total = now, 0
+        began, total, size, sent = now, 0, 0, now
         while self.confirmed < count:
             self.confirmed += 1
             item, size, sent = flight.popleft()
@@ -163,10 +160,8 @@ class Rail:
         self._timed_bytes = 0.9 * self._timed_bytes + size
         self._timed_seconds = 0.9 * self._timed_seconds + max(seconds, 1e-6)
         self.rate = rate = self._timed_bytes / self._timed_seconds
-        self.chunk_size = min(max(int(rate * _CHUNK_TIME) & -UNIT, self._min_chunk), _LARGE_CHUNK)
-        if rate * _CHUNK_TIME >= _LARGE_CHUNK and not self.seal.tag_size:
-            # Python is now the cost. Under encryption, staying in the cache matters more.
-            self.chunk_size = MAX_BODY
+        largest = max(_CACHED_CHUNK, self._min_chunk) if type(self.seal) is not Seal else MAX_BODY
+        self.chunk_size = min(max(int(rate * _CHUNK_TIME) & -UNIT, self._min_chunk), largest)
         if was_full and self.in_flight < ACK_EVERY:  # the window ran dry before the peer answered
             self.window = min(2 * self.window, _MAX_WINDOW)
         else:
@@ -183,7 +178,7 @@ class Rail:
 
 def quickest(rails: list[Rail], size: int, slack: int) -> Rail | None:
     """The rail that would deliver first, unless it is better to wait for a full one."""
-    best, best_delay, bound = None, float("inf"), float("inf")
+    best, best_delay, bound = None, _NEVER, _NEVER
     for rail in rails:
         delay = rail.delay(size or rail.chunk_size)
         bound = min(bound, 4 * delay + 0.01)

@@ -4,25 +4,31 @@ Chunks arrive on any rail, in any order, and perhaps twice and cut differently. 
 what a block holds; nothing counts until it has been verified, and nothing that counts is written
 again. So at most one rail reads a unit straight into place, and it is diverted if another copy
 finishes first.
+
+A pushed chunk may overtake the announcement of its message, and is held until that comes.
 """
 
 from __future__ import annotations
 
 from collections import deque
 
+from ..._bytes import Header
 from .. import frames
 from ..errors import ProtocolError
-from ..frames import UNIT, Frame, frame
-from ..records import CHUNK, Body, Header
+from ..frames import MIN_PULL, PUSHED, UNIT, Frame, frame
+from ..records import Body
 from .events import Event, LoanEnded, LoanWanted
 from .reader import RecordReader
+from .sequence import HOLDING_COST
 
-_MIN_LOAN = 256 << 10  # below this, copying is cheaper than registering
 _ZEROS = memoryview(bytes(1 << 16))
 
 
+_MASKS = [(1 << count) - 1 for count in range(frames.BLOCK // UNIT + 1)]
+
+
 class Block:
-    """The part of a message that one grant covers, from that grant until it is whole."""
+    """Part of a message, from when it is granted or announced as pushed until it is whole."""
 
     def __init__(
         self, number: int, channel: int, message: int, view: memoryview, *, fresh: bool
@@ -30,10 +36,11 @@ class Block:
         self.number, self.channel, self.message, self.view = number, channel, message, view
         self.fresh = fresh
         """Whether its memory may hold whatever the heap held before."""
-        self.missing = (1 << -(-len(view) // UNIT)) - 1
+        self.size = len(view)
+        self.missing = _MASKS[(self.size + UNIT - 1) // UNIT]
         self.readers: dict[int, tuple[RecordReader, memoryview]] = {}
         """By their units, those that are reading a chunk straight into place."""
-        self.grant = bytearray(frame(frames.GRANT, channel, number, message, ()))
+        self.grant = bytearray()
         """The frame keeps its place in the queue, and gains its loans before it is sent."""
         self.wants_loan = False
         self.on_loan = False
@@ -42,9 +49,9 @@ class Block:
     def units(self, unit: int, size: int) -> int:
         """The units of a chunk, as a mask."""
         end = unit * UNIT + size
-        if not size or end > len(self.view) or (size % UNIT and end != len(self.view)):
+        if not size or end > self.size or (size % UNIT and end != self.size):
             raise ProtocolError("a chunk lies outside its block")
-        return (1 << -(-size // UNIT)) - 1 << unit
+        return _MASKS[(size + UNIT - 1) // UNIT] << unit
 
     def fill(self, unit: int, body: Body, units: int) -> None:
         """Copy in whatever of a chunk is missing."""
@@ -71,17 +78,51 @@ class Reassembly:
         self.writable: tuple[int, ...] = ()
         """The rails to which blocks are lent."""
         self._blocks: dict[int, Block] = {}
-        self._granted = 0
+        self._granted, self._pushed = 0, PUSHED
+        self._early: dict[int, dict[int, bytes]] = {}  # by block and unit
+        self.held = 0
+        """What the chunks that are early count for."""
 
     def open(self, channel: int, message: int, view: memoryview, *, fresh: bool) -> Block:
         """Grant the next block of a message."""
         self._granted = number = self._granted + 1
         block = self._blocks[number] = Block(number, channel, message, view, fresh=fresh)
+        block.grant += frame(frames.GRANT, channel, number, message, ())
         self._urgent.append(block.grant)
-        if self.writable and len(view) >= _MIN_LOAN:
+        if self.writable and len(view) >= MIN_PULL:
             block.wants_loan = True
             self._events.append(LoanWanted(number, view, self.writable))
         return block
+
+    def open_pushed(self, number: int, channel: int, message: int, view: memoryview) -> Block:
+        """Expect a block that needs no grant. Then call `take_early`."""
+        if number <= self._pushed:
+            raise ProtocolError("the peer pushed two blocks under one number")
+        block = self._blocks[number] = Block(number, channel, message, view, fresh=True)
+        return block
+
+    def take_early(self, last: int) -> list[tuple[int, int, bytes]]:
+        """All up to this pushed block are announced. Return each block, unit and chunk held."""
+        if last <= self._pushed:
+            raise ProtocolError("the peer pushed two blocks under one number")
+        self._pushed, chunks = last, []
+        for number in [each for each in self._early if each <= last]:
+            for unit, body in self._early.pop(number).items():
+                self.held -= len(body) + HOLDING_COST
+                chunks.append((number, unit, body))
+        return chunks
+
+    def _hold(self, number: int, unit: int, body: Body) -> None:
+        """By the unit, so that copies that were cut differently take no more room."""
+        for start in range(0, len(body), UNIT):
+            units = self._early.setdefault(number, {})
+            if unit + start // UNIT not in units:
+                piece = units[unit + start // UNIT] = bytes(body[start : start + UNIT])
+                self.held += len(piece) + HOLDING_COST
+
+    def close(self, block: Block) -> None:
+        """Drop the rest of a pushed block."""
+        self._blocks.pop(block.number, None)
 
     def lend(self, number: int, loans: list[tuple[int, int, int]]) -> bool:
         block = self._blocks.get(number)
@@ -104,7 +145,7 @@ class Reassembly:
             self._events.append(LoanEnded(block.number))
 
     def _wanting(self, number: int, unit: int, size: int) -> Block | None:
-        if not 0 < number <= self._granted:
+        if number <= 0 or self._granted < number <= PUSHED:
             raise ProtocolError("a chunk was never granted")
         block = self._blocks.get(number)
         if block is None or not block.units(unit, size) & block.missing:
@@ -113,13 +154,13 @@ class Reassembly:
         return block
 
     def place(self, reader: RecordReader, header: Header) -> memoryview | None:
-        """Where to read a record's body, if it is a chunk that may go straight into its message."""
-        kind, unit, size, number = header[:4]
-        block = self._wanting(number, unit, size) if kind == CHUNK else None
+        """Where to read a chunk, if it may go straight into its message."""
+        unit, size = header.unit, header.size
+        block = self._wanting(header.number, unit, size)
         if block is None or block.on_loan:
             return None
         units = block.units(unit, size)
-        if units & ~block.missing or any(units & reading for reading in block.readers):
+        if units & ~block.missing or units & sum(block.readers):
             return None
         target = block.view[unit * UNIT : unit * UNIT + size]
         block.readers[units] = reader, target
@@ -130,6 +171,8 @@ class Reassembly:
 
         With no body, a remote write has put it there.
         """
+        if number > self._pushed and body is not None:
+            self._hold(number, unit, body)
         block = self._wanting(number, unit, size)
         if block is None:
             return None
@@ -151,3 +194,4 @@ class Reassembly:
     def clear(self) -> None:
         """The connection has ended. No rail reads on, and the driver takes back every loan."""
         self._blocks.clear()
+        self._early.clear()

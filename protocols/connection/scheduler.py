@@ -7,27 +7,13 @@ priority goes; equals take turns. Among equals, frames overtake chunks, though n
 from __future__ import annotations
 
 from collections import deque
-from heapq import heappop, heappush
-from typing import TypeAlias
+from heapq import heapify, heappop, heappush
 
-from ..frames import MAX_INLINE, Frame
-from .outbound import Chunk, Outbound
-from .rail import Retransmittable
+from ..frames import MAX_INLINE, PUSHED, Frame
+from .outbound import Chunk, Outbound, Segment
 
 _FRAMES_PER_CHUNK = 256 << 10
-
-Receipts: TypeAlias = list[tuple[Outbound, int]]
-"""What each channel's `delivered` becomes once a segment is acknowledged."""
-
-
-class Segment(Retransmittable):
-    """Frames of any channels, under one number."""
-
-    __slots__ = ("body", "number", "receipts")
-
-    def __init__(self, number: int, body: bytes, receipts: Receipts) -> None:
-        self.number, self.body, self.receipts = number, body, receipts
-        self.size, self.arrived = len(body), False
+_MAX_PIECES = 64  # of a segment. More are small, and cheaper to copy than to list
 
 
 class Scheduler:
@@ -37,52 +23,59 @@ class Scheduler:
         self.urgent: deque[Frame] = deque()
         self.with_frames: list[tuple[int, int, Outbound]] = []
         self.with_chunks: list[tuple[int, int, Outbound]] = []
-        self._turn = 0
-        self._overtaken = 0
+        self._turn = self._overtaken = 0
+        self._last_pushed = PUSHED
 
-    def add_frames(self, outbound: Outbound) -> None:
-        outbound.scheduled = True
-        self._turn += 1
-        heappush(self.with_frames, (outbound.rank, self._turn, outbound))
+    def add(self, outbound: Outbound) -> None:
+        """Give it a turn for its frames, and one for its chunks, where it lacks one."""
+        if not outbound.scheduled and outbound.has_frames():
+            outbound.scheduled = True
+            self._turn += 1
+            heappush(self.with_frames, (outbound.rank, self._turn, outbound))
+        if not outbound.chunks_scheduled and outbound.uncut:
+            outbound.chunks_scheduled = True
+            self._turn += 1
+            heappush(self.with_chunks, (outbound.rank, self._turn, outbound))
 
-    def add_chunks(self, outbound: Outbound) -> None:
-        self._turn += 1
-        heappush(self.with_chunks, (outbound.rank, self._turn, outbound))
+    def on_stop(self, outbound: Outbound) -> None:
+        """It has dropped the blocks that it was pushing."""
+        if outbound.chunks_scheduled and not outbound.uncut:
+            outbound.chunks_scheduled = False
+            self.with_chunks = [each for each in self.with_chunks if each[2] is not outbound]
+            heapify(self.with_chunks)
 
     def chunk_is_next(self) -> bool:
-        """Given that some channel has a chunk."""
-        if not self.with_frames:
-            return True
+        if not self.with_chunks or not self.with_frames:
+            return bool(self.with_chunks)
         chunk, frames = self.with_chunks[0][0], self.with_frames[0][0]
         return chunk < frames or (chunk == frames and self._overtaken >= _FRAMES_PER_CHUNK)
 
     def next_size(self) -> int:
         """About how large the next segment will be."""
-        return 1 + (self.with_frames[0][2].next_size() if self.with_frames else 0)
+        if not self.with_frames:
+            return 1
+        outbound = self.with_frames[0][2]
+        return 1 + outbound.next_size()
 
     def take_segment(self, number: int, urgent_only: bool) -> Segment:
-        urgent, waiting = self.urgent, self.with_frames
-        if len(waiting) == 1 and not (urgent or self.with_chunks or waiting[0][2].frames):
-            outbound = waiting.pop()[2]  # one channel's batch, with nothing to gather
-            data, delivered = outbound.take_frame()
-            return Segment(number, data, [(outbound, delivered)])
-        frames: list[Frame] = []
-        receipts, size = [], 0
-        while urgent and size < MAX_INLINE:
-            frames.append(urgent.popleft())
-            size += len(frames[-1])
-        while waiting and size < MAX_INLINE and not urgent_only:
-            outbound = heappop(waiting)[2]
-            data, delivered = outbound.take_frame()
-            if data:
-                frames.append(data)
-                receipts.append((outbound, delivered))
-                size += len(data)
-            if outbound.scheduled:
-                self.add_frames(outbound)
+        segment = Segment(number, self._last_pushed)
+        while self.urgent and segment.size < MAX_INLINE:
+            segment.add(bytes(self.urgent.popleft()))
+        while self.with_frames and segment.size < MAX_INLINE and not urgent_only:
+            outbound = self.with_frames[0][2]
+            if segment.size and outbound.needs_own_segment():
+                break
+            heappop(self.with_frames)
+            outbound.scheduled = False
+            if outbound.has_frames():
+                outbound.take_frames(segment)
+                self.add(outbound)
+        if len(segment.body) > _MAX_PIECES:
+            segment.body = [b"".join(segment.body)]
+        self._last_pushed = segment.last_pushed
         if self.with_chunks:
-            self._overtaken += size
-        return Segment(number, b"".join(frames), receipts)
+            self._overtaken += segment.size
+        return segment
 
     def take_chunk(self, size: int) -> Chunk:
         outbound = heappop(self.with_chunks)[2]
@@ -91,8 +84,8 @@ class Scheduler:
         grant.cut += chunk.size
         if grant.cut == grant.size:
             outbound.uncut.popleft()
-        if outbound.uncut:
-            self.add_chunks(outbound)
+        outbound.chunks_scheduled = False
+        self.add(outbound)
         self._overtaken = 0
         return chunk
 

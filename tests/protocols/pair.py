@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from messenger.protocols.connection import ConnectionCore, Limits, LoanWanted, Timeouts
 from messenger.protocols.handshake import Handshake, Hello, key_of
-from messenger.protocols.records import Cipher
+from messenger.protocols.records import Cipher, Encryption
 from messenger.transports.traits import RDMA, TCP
 
 WINDOW = 1 << 20
@@ -13,11 +13,15 @@ SEALS = {"plain": replace(TCP, needs_checksum=False), "checksum": TCP, "cipher":
 TRANSPORTS = SEALS | {"writable": RDMA}
 
 
+def wire_bytes(parts):
+    return b"".join(part.rest() if isinstance(part, Encryption) else part for part in parts)
+
+
 class End:
     """A core with one rail, and the least that a driver must do. It never writes remotely."""
 
-    def __init__(self, dialler, kind="plain"):
-        limits, scratch = Limits(WINDOW, 1 << 24, 8, 8), memoryview(bytearray(1 << 18))
+    def __init__(self, dialler, kind="plain", features=0):
+        limits, scratch = Limits(WINDOW, 1 << 24, 8, 8, features), memoryview(bytearray(1 << 18))
         self.core = ConnectionCore(limits, Timeouts(1, 2, 20, 60), scratch, dialler=dialler)
         ciphers = (Cipher(bytes(32)), Cipher(bytes(32))) if kind == "cipher" else None
         self.core.add_rail(1, TRANSPORTS[kind], 1, 0, ciphers=ciphers, rtt=0.001)
@@ -37,7 +41,7 @@ class End:
         self.handle_events()
         records = list(iter(lambda: self.core.next_record(0), None))
         self.writes += [write for *_, write in records if write]
-        return b"".join(head + body for _, head, body, _ in records)
+        return b"".join(wire_bytes(parts) for _, parts, _, _ in records)
 
     def feed(self, data, step=1 << 30):
         data = memoryview(data)

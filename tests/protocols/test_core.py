@@ -166,9 +166,8 @@ def test_a_new_transport_is_used_as_it_describes_itself():
     a.core.add_rail(2, PIGEON, PIGEON.rank, 0, rtt=0.001)
     assert [rail.carries for rail in a.core.rail_statuses().values()] == [False, True]
     a.core.try_send(1, b"small", RAW, 0)
-    assert {(rail, len(head)) for rail, head, *_ in iter(lambda: a.core.next_record(0), None)} == {
-        (2, 40)
-    }
+    records = iter(lambda: a.core.next_record(0), None)
+    assert {(rail, len(parts[0])) for rail, parts, *_ in records} == {(2, 40)}
 
 
 @pytest.mark.parametrize(("patience", "dropped"), [(0.1, True), (5.0, False)])

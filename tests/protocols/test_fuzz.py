@@ -1,5 +1,6 @@
 """Whatever a peer sends, in whatever state, the only error is ProtocolError."""
 
+import struct
 from collections import Counter
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import messenger
-from messenger._bytes import check_msgpack
+from messenger._bytes import check_msgpack, frame_head
 from messenger._driver.codec import Codec
 from messenger.protocols import frames, records
 from messenger.protocols.connection import (
@@ -121,10 +122,7 @@ def survives(end, data):
 
 def record(end, kind, number, body, unit=0, confirmed=None, acknowledged=0):
     confirmed = end.core._rails[1].confirmed if confirmed is None else confirmed
-    head, body = records.Seal().encode(
-        (kind, unit, len(body), number, confirmed, acknowledged), body
-    )
-    return head + body
+    return struct.pack("<HHIQQQ", kind, unit, len(body), number, confirmed, acknowledged) + body
 
 
 def next_segment(end, body):
@@ -132,7 +130,7 @@ def next_segment(end, body):
 
 
 def raw_frame(kind, payload):
-    return frames.FRAME.pack(kind, 1, len(payload)) + payload
+    return frame_head(kind, 1, len(payload)) + payload
 
 
 SOUND = {
@@ -167,6 +165,7 @@ def keep_open(self, reason):
 
 
 @pytest.mark.hypothesis
+@pytest.mark.interpreted
 @pytest.mark.parametrize(
     ("owner", "name", "sabotage", "complaint"),
     [
@@ -249,7 +248,7 @@ def test_the_stream_may_be_cut_anywhere(seal, step):
 
 def test_a_peer_cannot_send_past_the_window():
     _, b = ends_in("open")
-    frame = frames.FRAME.pack(frames.RAW, 1, 60_000) + bytes(60_000)
+    frame = frame_head(frames.RAW, 1, 60_000) + bytes(60_000)
     with pytest.raises(ProtocolError, match="window"):
         for number in range(2, 21):
             b.feed(record(b, records.SEGMENT, number, frame))

@@ -35,11 +35,10 @@ def test_our_noise_talks_to_an_independent_one(we_begin):
         assert receiving.decrypt(theirs.encrypt(b"back")) == b"back"
 
 
-def test_keys_change_before_gcm_wears_out(monkeypatch):
+def test_keys_change_before_gcm_wears_out():
     unchanged = Cipher(bytes(32))
     expected = [unchanged.encrypt(bytes(60)) for _ in range(6)]
-    monkeypatch.setattr(Cipher, "REKEY_AFTER", 200)
-    sending, receiving = Cipher(bytes(32)), Cipher(bytes(32))
+    sending, receiving = Cipher(bytes(32), 200), Cipher(bytes(32), 200)
     sealed = [sending.encrypt(bytes(60)) for _ in range(6)]
     assert [a == b for a, b in zip(sealed, expected, strict=True)] == [True] * 3 + [False] * 3
     assert {receiving.decrypt(each) for each in sealed} == {bytes(60)}

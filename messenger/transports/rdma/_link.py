@@ -75,6 +75,7 @@ class RdmaLink(Link):
         "remote",
         "source",
     )
+    has_ring = True
 
     def __init__(
         self,
@@ -101,15 +102,27 @@ class RdmaLink(Link):
         device.links[link_id] = self
         device.hold()
 
-    def send(self, head: bytes, body: bytes | memoryview) -> int:
+    def send(self, *parts: bytes | memoryview) -> int:
         if self._pointer is None:
             self.handle.check()
+        head, body = b"".join(parts[:-1]), parts[-1]
         data = body if type(body) is bytes else _pointer(body)
         sent: int = _send(self._pointer, head, len(head), data, len(body))
         if sent < 0:
             del data  # a traceback must not keep the caller's buffer exported
             raise self._error(sent)
         return sent
+
+    def reserve(self) -> memoryview:
+        self.handle.check()
+        room = lib.msgr_link_reserve(self._pointer)
+        if room.size < 0:
+            raise self._error(room.size)
+        return memoryview(ffi.buffer(room.start, room.size) if room.size else b"")
+
+    def commit(self, count: int) -> None:
+        if error := lib.msgr_link_commit(self._pointer, count):
+            raise self._error(error)
 
     def receive_into(self, buffer: memoryview) -> int:
         if self._pointer is None:

@@ -1,0 +1,52 @@
+cimport cython
+from libc.stdint cimport int64_t, uint32_t
+
+
+@cython.final
+cdef class Header:
+    cdef public int kind
+    cdef public Py_ssize_t unit, size
+    cdef public int64_t number, confirmed, acknowledged
+    cdef uint32_t _body_crc
+
+    cdef void _write(self, unsigned char *head) noexcept
+    cdef void _read(self, const unsigned char *head) noexcept
+    cpdef bytes pack(self)
+    cpdef bytes pack_checked(self, list body)
+    cpdef unpack(self, data, Py_ssize_t start)
+    cpdef bint unpack_checked(self, data, Py_ssize_t start)
+    cpdef bint matches(self, body)
+
+
+@cython.final
+cdef class FrameCursor:
+    cdef readonly int kind
+    cdef readonly object channel
+    cdef readonly Py_ssize_t size, left
+    cdef Py_buffer _segment
+
+    cpdef bint advance(self)
+    cpdef bytes payload(self)
+
+
+@cython.final
+cdef class SocketIO:
+    cdef public int fd
+    cdef object _failure
+
+    cpdef Py_ssize_t send(self, list parts) except -1
+    cpdef Py_ssize_t receive_into(self, buffer) except -1
+
+
+@cython.final
+cdef class ValueLimits:
+    cdef Py_ssize_t _depth, _elements, _size, _largest
+    cdef type _extension
+
+    cpdef int measure(self, value) noexcept
+
+
+cpdef bytes frame_head(int kind, int64_t channel, Py_ssize_t size)
+cpdef bytes batch_frame(int kind, int64_t channel, list batch)
+cpdef cut(data, Py_ssize_t start, Py_ssize_t end)
+cpdef tuple allocate(Py_ssize_t size)

@@ -1,0 +1,23 @@
+cimport messenger.protocols.connection.core as core
+
+from .._runtime.scheduling cimport TimeSlice
+from .._runtime.trio_internals cimport CurrentTask
+from .connection cimport ConnectionDriver
+from .waiters cimport Waiters
+
+cdef int RAW
+
+
+cdef class ChannelDriver:
+    cdef public object number
+    cdef public Waiters waiters
+    cdef ConnectionDriver _driver
+    cdef core.ConnectionCore _core
+    cdef TimeSlice _slice
+    cdef CurrentTask _task
+
+    cpdef bint needs_checkpoint(self)
+    cpdef bint send_at_once(self, bytes data)
+    cpdef bint try_send(self, bytes data, int kind)
+    cpdef poll(self)
+    cpdef try_receive(self, into)

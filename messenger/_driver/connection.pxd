@@ -1,0 +1,34 @@
+cimport messenger.protocols.connection.core as core_module
+
+from .._runtime.primitives cimport Clock
+from .._runtime.scheduling cimport Spinner
+from .rail cimport RailDriver
+from .waiters cimport Waiters
+
+cdef object ChannelReady
+cdef Py_ssize_t _WORTH_WRITING
+
+
+cdef class ConnectionDriver:
+    cdef public object runtime, terms, codec, regions, ended
+    cdef public core_module.ConnectionCore core
+    cdef public bint flush_is_due
+    cdef public list[RailDriver] _carriers
+    cdef dict[object, RailDriver] _rails
+    cdef dict[object, Waiters] _waiters
+    cdef Clock _clock
+    cdef Spinner _spinner
+    cdef list _dropped
+    cdef set _scopes
+    cdef object _on_event
+    cdef bint _corked
+    cdef Py_ssize_t _queued, _failures
+    cdef double _deadline
+
+    cpdef on_queued(self, Py_ssize_t size=*)
+    cpdef uncork(self)
+    cpdef flush_soon(self)
+    cpdef flush(self)
+    cdef _send_records(self)
+    cpdef bint poll(self)
+    cpdef RailDriver rail_to_await(self)

@@ -1,0 +1,33 @@
+cimport cython
+cimport messenger.protocols.connection.core as core
+
+from .._bytes cimport SocketIO
+from .._runtime.primitives cimport Clock
+from .._runtime.waiting cimport WaitQueue
+from ..protocols.records cimport Encryption
+
+cdef Py_ssize_t _GATHER_SIZE, _GATHER_PARTS, _READS_PER_TURN
+
+
+cdef class RailDriver:
+    cdef public object link
+    cdef object _runtime, _owner, _number, _write, __weakref__
+    cdef core.ConnectionCore _core
+    cdef Clock _clock
+    cdef list _parts
+    cdef set _tags
+    cdef Encryption _encryption
+    cdef WaitQueue _writer
+    cdef Py_ssize_t _size
+    cdef SocketIO _socket
+    cdef bint _lingers, _has_ring, _blocked, _awaited, _open
+
+    cpdef queue(self, list parts, tag=*, write=*)
+    cpdef transmit(self)
+    cdef bint _send_write(self)
+    @cython.locals(sent=Py_ssize_t)
+    cdef bint _send_parts(self)
+    cdef bint _send_encryption(self)
+    cpdef bint can_be_awaited(self)
+    @cython.locals(count=Py_ssize_t)
+    cpdef Py_ssize_t read(self)

@@ -1,0 +1,31 @@
+cimport cython
+
+from .primitives cimport Clock
+from .trio_internals cimport RunQueue
+from .waiting cimport WaitQueue
+
+cdef double _SLICE, _WAKE_COST
+
+
+cdef class TimeSlice:
+    cdef Clock _clock
+    cdef public double ends
+
+    cpdef bint is_over(self)
+    cpdef renew(self)
+
+
+cdef class Spinner:
+    cdef Clock _clock
+    cdef double _limit, _saved, _resume
+    cdef Py_ssize_t _skips, _misses
+    cdef public RunQueue run_queue
+
+    cpdef bint is_worth_trying(self)
+    @cython.locals(now=double, found=bint)
+    cpdef bint spin(self, poll)
+
+
+cdef class Deferred:
+    cdef object _calls
+    cdef WaitQueue _runner

@@ -1,0 +1,37 @@
+"""Calls a user's handler. Each of these lets Ctrl-C in, so none may be compiled."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import aclosing, nullcontext
+from typing import Any
+
+from trio.lowlevel import disable_ki_protection
+
+from .._api.layer import LayerChannel
+from ._service import CURRENT, Around, Call, Method
+
+
+@disable_ki_protection
+def run_plain(call: Call, function: Callable[..., Any]) -> Any:
+    """In a context of its own."""
+    CURRENT.set(call)
+    return function(*call.args, **call.kwargs)
+
+
+@disable_ki_protection
+async def run_async(call: Call, function: Callable[..., Any]) -> Any:
+    return await function(*call.args, **call.kwargs)
+
+
+@disable_ki_protection
+async def run_any(call: Call, method: Method, around: Around | None, channel: LayerChannel) -> Any:
+    async with around(call) if around else nullcontext():
+        result = method.function(*call.args, **call.kwargs)
+        if method.kind != "stream":
+            return await result if inspect.isawaitable(result) else result
+        async with aclosing(result) as items:
+            async for item in items:
+                await channel.public.send((item,))
+    return None

@@ -1,0 +1,34 @@
+from ..._bytes cimport FrameCursor
+from .inbound cimport Inbound
+from .outbound cimport Outbound
+from .reassembly cimport Block, Reassembly
+from .scheduler cimport Scheduler
+
+cdef Py_ssize_t BATCH, MAX_INLINE, OPEN, _MAX_URGENT
+
+
+cdef class ChannelCore:
+    cdef public object number, ready
+    cdef public Outbound outbound
+    cdef public Inbound inbound
+    cdef public bint awaited
+
+
+cdef class ChannelTable:
+    cdef public object sizes
+    cdef public dict[object, ChannelCore] active, held
+    cdef public dict[Inbound, object] lingering
+    cdef public Py_ssize_t backlog
+    cdef object _limits, _events, _next_ours, _next_theirs
+    cdef Scheduler _scheduler
+    cdef Reassembly _reassembly
+    cdef bint _accepting
+
+    cpdef close(self, ChannelCore channel, failure=*)
+    cpdef on_change(self, ChannelCore channel)
+    cpdef on_chunk(self, rail, grant, unit, size, body)
+    cpdef on_segment(self, Py_ssize_t unit, segment)
+    cdef _on_payload(self, number, int kind, bytes payload)
+    cdef _on_frame(self, ChannelCore channel, int kind, fields)
+    cdef _last_pushed(self, announcement)
+    cdef _land_early(self, announcement)

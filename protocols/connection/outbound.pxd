@@ -1,0 +1,78 @@
+cimport cython
+
+from ..._bytes cimport batch_frame, frame_head
+from ..frames cimport cost_of
+from .rail cimport Rail, Retransmittable
+
+cdef object _OPEN
+cdef Py_ssize_t BATCH, MAX_INLINE, MAX_PARTS, OVERHEAD, _WORTH_COPYING
+cdef long long PUSHED
+
+
+cdef class PushPolicy:
+    cdef public long long always, unless_pulled, whole
+
+    cpdef choose(self, list[Rail] rails)
+    cpdef bint allows(self, Py_ssize_t size, bint pulled)
+
+
+cdef class Segment(Retransmittable):
+    cdef public long long number, last_pushed, cost, unit
+    cdef public list body, receipts
+
+    cpdef add(self, part)
+
+
+cdef class Outgoing:
+    cdef public object number, kind, tag
+    cdef public list parts, sizes, ungranted
+    cdef public bint oversize, pushed
+    cdef public Py_ssize_t open_grants
+
+    cpdef tuple announcement(self)
+
+
+cdef class Grant:
+    cdef public long long number, announced, source
+    cdef public Outgoing outgoing
+    cdef public dict loans
+    cdef public object view
+    cdef public Py_ssize_t start, size, cut
+
+
+cdef class Chunk(Retransmittable):
+    cdef public Grant grant
+    cdef public Py_ssize_t offset
+
+
+cdef class Outbound:
+    cdef public object channel, rank, state, stop_reason, uncut
+    cdef public long long credit, delivered
+    cdef public bint pulled, scheduled, chunks_scheduled, watched
+    cdef public dict[object, Outgoing] _outgoing
+    cdef dict[object, Grant] _grants
+    cdef object _urgent, _events, _frames
+    cdef list[bytes] _batch
+    cdef int _batch_kind
+    cdef long long _window, _max_inline, _max_size, _consumed, _wanted
+    cdef long long _batch_cost, _framed, _final_acknowledged
+
+    cpdef bint has_frames(self)
+    @cython.locals(size=Py_ssize_t)
+    cpdef bint commit(self, message, int kind, tag, PushPolicy push)
+    @cython.locals(size=Py_ssize_t)
+    cdef bint _announce(self, list parts, int kind, tag, PushPolicy push)
+    cdef bint _goes_whole(self, Py_ssize_t size, PushPolicy push)
+    cpdef bint has_room(self, size)
+    cdef _queue(self, item, int count)
+    cdef _close_batch(self)
+    cdef list _frame_batch(self)
+    cpdef Py_ssize_t next_size(self)
+    cpdef bint needs_own_segment(self)
+    cpdef take_frames(self, Segment segment)
+    cdef _push(self, Outgoing outgoing, Segment segment)
+    cpdef on_credit(self, long long consumed)
+    cdef _open_grant(self, Grant grant)
+    cpdef on_done(self, number)
+    cdef _close_grant(self, Grant grant)
+    cdef _release_if_idle(self, Outgoing outgoing)

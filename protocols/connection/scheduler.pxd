@@ -1,0 +1,22 @@
+cimport cython
+
+from .outbound cimport Chunk, Grant, Outbound, Segment
+
+cdef Py_ssize_t MAX_INLINE, _FRAMES_PER_CHUNK, _MAX_PIECES
+cdef object heappop, heappush
+
+
+cdef class Scheduler:
+    cdef public object urgent
+    cdef public list with_frames, with_chunks
+    cdef long long _turn, _overtaken, _last_pushed
+
+    cpdef add(self, Outbound outbound)
+    cpdef on_stop(self, Outbound outbound)
+    cpdef bint chunk_is_next(self)
+    @cython.locals(outbound=Outbound)
+    cpdef Py_ssize_t next_size(self)
+    @cython.locals(outbound=Outbound)
+    cpdef Segment take_segment(self, long long number, bint urgent_only)
+    @cython.locals(outbound=Outbound, grant=Grant)
+    cpdef Chunk take_chunk(self, Py_ssize_t size)
