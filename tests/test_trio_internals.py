@@ -9,7 +9,7 @@ import trio
 import trio.testing
 
 from messenger._runtime import trio_internals
-from messenger._runtime.trio_internals import CurrentTask, RunQueue, trio_clock
+from messenger._runtime.trio_internals import CurrentTask, RunQueue, Sleep, end_sleep, trio_clock
 from messenger.testing import Fabric
 
 from .support import connected, transfer
@@ -109,6 +109,25 @@ async def test_channels_work_and_cancel_on_the_public_api_alone(later_trio):
             scope.cancel()
             await link.x.send(b"never")
         assert scope.cancelled_caught and link.x.statistics().sent == 2
+
+
+@pytest.mark.parametrize("private", [True, False])
+async def test_a_sleep_ends_by_its_own_token_or_by_cancellation(monkeypatch, private):
+    async def sleep(task_status):
+        with trio.CancelScope() as scope:
+            task_status.started((trio.lowlevel.current_task(), scope))
+            await Sleep(trio.lowlevel.current_task(), "token")
+
+    assert trio_internals._SLEEP_REQUEST
+    if not private:
+        monkeypatch.setattr(trio_internals, "_SLEEP_REQUEST", None)
+    async with trio.open_nursery() as nursery:
+        (woken, spared), (cancelled, scope) = [await nursery.start(sleep) for _ in range(2)]
+        assert not end_sleep(woken, "another")
+        assert end_sleep(woken, "token") and not end_sleep(woken, "token")
+        scope.cancel()
+        assert not end_sleep(cancelled, "token")
+    assert scope.cancelled_caught and not spared.cancelled_caught
 
 
 def order_of_tasks(seed):

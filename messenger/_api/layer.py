@@ -18,7 +18,7 @@ from .._errors import ChannelBroken
 from .._runtime.counters import ByteCounts
 from .._runtime.interrupts import protected, protected_context, run_protected
 from .._runtime.tasks import open_background
-from .._runtime.trio_internals import CurrentTask
+from .._runtime.trio_internals import CurrentTask, Sleep, end_sleep
 from .._runtime.waiting import WaitQueue
 from ..protocols.errors import MessengerError
 from .channel import ABANDONED, RESERVED, Channel
@@ -38,11 +38,13 @@ __all__ = [
     "Encoder",
     "LayerChannel",
     "Messenger",
+    "Sleep",
     "WaitQueue",
     "abort",
     "call_later",
     "close_soon",
     "count_bytes",
+    "end_sleep",
     "fail",
     "is_frozen",
     "is_open",

@@ -261,6 +261,9 @@ class ConnectionDriver:
             self.flush()
             if self.core.reason:
                 return True
+        is_drained = len(self._carriers) == 1 and self._carriers[0].is_drained
+        if is_drained and not self._spinner.run_queue.is_empty():
+            return False  # a read would likely find nothing, and other tasks wait
         return self.read_carriers() or self._spinner.spin(self.read_carriers)
 
     def rail_to_await(self) -> RailDriver | None:

@@ -14,6 +14,7 @@ cdef class RailDriver:
     cdef object _runtime, _owner, _number, _write, __weakref__
     cdef core.ConnectionCore _core
     cdef Clock _clock
+    cdef public bint is_drained
     cdef list _parts
     cdef set _tags
     cdef Encryption _encryption

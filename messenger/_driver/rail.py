@@ -66,6 +66,8 @@ class RailDriver:
         self._blocked = self._awaited = False
         self._writer: WaitQueue | None = None
         self._open = True
+        self.is_drained = False
+        """Whether the last read took all that had come."""
         runtime.rail_count += 1
 
     # Writing
@@ -194,6 +196,7 @@ class RailDriver:
                 count = self.link.receive_into(buffer)
             else:
                 count = self._socket.receive_into(buffer)
+            self.is_drained = count < len(buffer)
             if count:
                 self._core.receive_data(self._number, count, self._clock.now())
         except LinkError as error:

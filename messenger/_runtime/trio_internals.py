@@ -7,49 +7,14 @@ import select
 import sys
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import trio
-from trio.lowlevel import Task
+from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
 from .primitives import Clock, Slot
-
-
-class RunQueue:
-    """The other tasks that are ready to run. Make it and ask it from a task.
-
-    trio takes them in batches, and keeps the rest of the present one in a local variable. Nothing
-    public sees that, so without these names there always seem to be others.
-    """
-
-    def __init__(self) -> None:
-        task: Any = trio.lowlevel.current_task()
-        frame: Any = sys._getframe()
-        while frame and frame.f_code.co_name != "unrolled_run":
-            frame = frame.f_back
-        self._frame, self._io = frame, select.poll()
-        self._batch: list[object] = []
-        try:
-            self._later = task._runner.runq
-            self._io.register(task._runner.io_manager._epoll, select.POLLIN)
-            frame.f_locals["batch"]
-        except (AttributeError, KeyError):
-            self._later = [None]
-
-    def is_empty(self) -> bool:
-        if self._later or self._batch:  # a batch that is over is empty
-            return False
-        variables = self._frame.f_locals
-        self._batch = variables["batch"]
-        if type(variables) is dict:  # before Python 3.13, a copy that would keep them all alive
-            variables.clear()
-        return not self._batch
-
-    def has_io(self) -> bool:
-        """Whether a descriptor that some task waits for is ready. This takes a system call."""
-        return bool(self._io.poll(0))
 
 
 class CurrentTask:
@@ -92,9 +57,103 @@ class CurrentTask:
         status, deadline = self._status.get(self._variables["task"]), math.inf
         while status is not None:
             scope = self._scope.get(status)
-            deadline = min(deadline, self._deadline.get(scope))
+            own = self._deadline.get(scope)
+            deadline = min(deadline, own)
             status = None if self._shield.get(scope) else self._parent.get(status)
         return deadline
+
+
+class RunQueue:
+    """The other tasks that are ready to run. Make it and ask it from a task.
+
+    trio takes them in batches, and keeps the rest of the present one in a local variable. Nothing
+    public sees that, so without these names there always seem to be others.
+    """
+
+    def __init__(self) -> None:
+        task: Any = trio.lowlevel.current_task()
+        frame: Any = sys._getframe()
+        while frame and frame.f_code.co_name != "unrolled_run":
+            frame = frame.f_back
+        self._frame, self._io = frame, select.poll()
+        self._batch: list[object] = []
+        self._step: object = None
+        self._task = CurrentTask()
+        try:
+            self._later = task._runner.runq
+            self._io.register(task._runner.io_manager._epoll, select.POLLIN)
+            self._read_batch(task)
+        except (AttributeError, KeyError):
+            self._later = [None]
+
+    def is_empty(self) -> bool:
+        if self._later or self._batch:  # a batch that is over is empty
+            return False
+        self._read_batch(self._task.get())
+        return not self._batch
+
+    def _read_batch(self, task: Any) -> None:
+        """That takes microseconds, so it is done once in a task's step."""
+        if (step := (task._counter, task._schedule_points)) != self._step:
+            variables = self._frame.f_locals
+            self._batch, self._step = variables["batch"], step
+            if type(variables) is dict:  # before Python 3.13, a copy that would keep them all alive
+                variables.clear()
+
+    def has_io(self) -> bool:
+        """Whether a descriptor that some task waits for is ready. This takes a system call."""
+        return bool(self._io.poll(0))
+
+
+def _abort(_: object) -> Abort:
+    return Abort.SUCCEEDED
+
+
+async def _sleep_publicly() -> None:
+    await wait_task_rescheduled(_abort)
+
+
+def _sleep_request() -> object:
+    library: Any = trio
+    try:
+        return library._core._traps.WaitTaskRescheduled(_abort)
+    except (AttributeError, TypeError):
+        return None
+
+
+_SLEEP_REQUEST = _sleep_request()
+
+
+class Sleep:
+    """Await it to sleep until `end_sleep` is given the same task and token, or until cancelled.
+
+    It is `wait_task_rescheduled`, less the objects that trio would make for each sleep and wake.
+    """
+
+    def __init__(self, task: Task, token: object) -> None:
+        self._task, self._token = task, token
+
+    def __await__(self) -> Generator[Any, Any, None]:
+        try:
+            self._task.custom_sleep_data = self._token  # which trio clears when the sleep ends
+            if _SLEEP_REQUEST is None:
+                yield from _sleep_publicly().__await__()
+            elif (cancellation := (yield _SLEEP_REQUEST)) is not None:
+                cancellation.unwrap()
+        except MemoryError:
+            self._task.custom_sleep_data = None
+            raise
+
+
+def end_sleep(task: Task, token: object) -> bool:
+    """False if it is not in a `Sleep` with this token."""
+    if task.custom_sleep_data is not token:
+        return False
+    if _SLEEP_REQUEST is None:
+        reschedule(task)
+    else:
+        reschedule(task, None)  # type: ignore[arg-type]
+    return True
 
 
 def trio_clock() -> Clock:

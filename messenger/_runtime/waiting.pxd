@@ -1,11 +1,12 @@
+from .trio_internals cimport Sleep, end_sleep
+
+
 cdef class WaitQueue:
-    cdef public object first
-    cdef public object interrupt
+    cdef public object first, interrupt
     cdef object _others
-    cdef bint _first_sleeps
 
     cpdef join(self)
     cpdef add(self, task)
     cpdef leave(self, task)
-    cdef _set_sleeping(self, task, bint sleeps)
+    cpdef sleep(self, task)
     cpdef wake(self)

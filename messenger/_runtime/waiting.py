@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 
-from trio.lowlevel import Abort, Task, current_task, reschedule, wait_task_rescheduled
+from trio.lowlevel import Task, current_task
+
+from .trio_internals import Sleep, end_sleep
 
 
 class WaitQueue:
@@ -13,10 +15,9 @@ class WaitQueue:
 
     def __init__(self) -> None:
         self.first: Task | None = None
-        self._first_sleeps = False
         self.interrupt: Callable[[], None] | None = None
         """What wakes the first, while it waits somewhere else."""
-        self._others: OrderedDict[Task, bool] = OrderedDict()  # with whether each sleeps
+        self._others: OrderedDict[Task, None] = OrderedDict()
 
     def join(self) -> Task:
         return self.add(current_task())
@@ -24,9 +25,9 @@ class WaitQueue:
     def add(self, task: Task) -> Task:
         """As `join`, given the current task."""
         if self.first is None:
-            self.first, self._first_sleeps = task, False
+            self.first = task
         elif self.first is not task:
-            self._others[task] = False
+            self._others[task] = None
         return task
 
     def leave(self, task: Task) -> None:
@@ -34,41 +35,23 @@ class WaitQueue:
         if task is not self.first:
             self._others.pop(task, None)
         elif self._others:
-            following = next(iter(self._others))
-            self.first, self._first_sleeps = following, self._others.pop(following)
+            self.first = next(iter(self._others))
+            del self._others[self.first]
         else:
-            self.first, self._first_sleeps = None, False
+            self.first = None
         self.wake()
 
-    async def wait_turn(self, task: Task) -> bool:
-        """Sleep until it is first, and say whether that meant sleeping."""
-        slept = False
+    async def wait_turn(self, task: Task) -> None:
         while self.first is not task:
             await self.sleep(task)
-            slept = True
-        return slept
 
-    async def sleep(self, task: Task) -> None:
-        def abort(_: object) -> Abort:
-            self._set_sleeping(task, False)
-            return Abort.SUCCEEDED
-
-        self._set_sleeping(task, True)
-        try:
-            await wait_task_rescheduled(abort)
-        except MemoryError:
-            self._set_sleeping(task, False)
-            raise
-
-    def _set_sleeping(self, task: Task, sleeps: bool) -> None:
-        if task is self.first:
-            self._first_sleeps = sleeps
-        else:
-            self._others[task] = sleeps
+    def sleep(self, task: Task) -> Sleep:
+        return Sleep(task, self)
 
     def wake(self) -> None:
-        if self._first_sleeps and self.first is not None:
-            reschedule(self.first)
-            self._first_sleeps = False
-        elif self.interrupt is not None:
+        if (
+            self.first is not None
+            and not end_sleep(self.first, self)
+            and self.interrupt is not None
+        ):
             self.interrupt()

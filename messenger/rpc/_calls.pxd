@@ -4,11 +4,11 @@ cimport messenger._runtime.waiting as waiting
 from ..protocols.rpc cimport parse_answer, parse_value
 from ._envelopes cimport EnvelopeQueue
 
-cdef object CALL, HELD, _pack_request, reschedule
+cdef object CALL, HELD, _pack_request, end_sleep
 
 
 cdef class PendingCall:
-    cdef public object number, kind, body, task
+    cdef public object number, deadline, kind, body, task
     cdef public bint is_wanted
 
 
@@ -26,7 +26,7 @@ cdef class CallTable:
     cpdef bint must_wait(self)
     cpdef PendingCall call(self, body)
     cpdef result_of(self, PendingCall call)
-    cdef PendingCall _expect(self)
+    cdef PendingCall _expect(self, deadline)
     cdef _withdraw(self, PendingCall call, error)
     cpdef cancel(self, PendingCall call)
     cdef _answer(self, PendingCall call, kind, body)

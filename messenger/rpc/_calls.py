@@ -10,9 +10,9 @@ import math
 from typing import Any, Final
 
 import trio
-from trio.lowlevel import Abort, Task, checkpoint_if_cancelled, reschedule
+from trio.lowlevel import Task, checkpoint_if_cancelled
 
-from .._api.layer import FAILURES, Encoded, LayerChannel, WaitQueue
+from .._api.layer import FAILURES, Encoded, LayerChannel, WaitQueue, end_sleep
 from .._errors import ChannelBroken, ClosedError, EncodeError
 from ..protocols.errors import ProtocolError
 from ..protocols.rpc import (
@@ -36,15 +36,11 @@ _pack_request = REQUEST.pack
 class PendingCall:
     """A request, and then its answer. An `Event` would cost several times as much."""
 
-    def __init__(self, number: int) -> None:
-        self.number, self.kind, self.body = number, 0, b""
+    def __init__(self, number: int, deadline: float) -> None:
+        self.number, self.deadline, self.kind, self.body = number, deadline, 0, b""
         self.is_wanted = True
         self.task: Task | None = None
         """Its caller, once that is to sleep."""
-
-    def abort(self, _: object) -> Abort:
-        self.is_wanted, self.task = False, None
-        return Abort.SUCCEEDED
 
 
 class CallTable:
@@ -89,11 +85,11 @@ class CallTable:
         self._check_open()
 
     def call(self, body: bytes) -> PendingCall:
-        """Send it. If the result has a `task`, the caller must sleep, and then call `on_woken`."""
+        """Send it. If the result has a `task`, that must `Sleep` on it, and call `on_woken`."""
         channel = self._channel
         deadline = channel.current_task.effective_deadline()
         seconds = deadline if deadline == math.inf else deadline - channel.clock.now()
-        call = self._expect()
+        call = self._expect(deadline)
         try:
             self._envelopes.put(_pack_request(CALL, call.number, seconds) + body, self._woken > 0)
         except BaseException as error:
@@ -113,7 +109,7 @@ class CallTable:
         return parse_value(self._channel.decode(call.body))
 
     async def notify(self, body: bytes) -> None:
-        call = self._expect()
+        call = self._expect(math.inf)
         call.is_wanted = False
         try:
             await self._channel.public.send(_pack_request(NOTIFY, call.number, math.inf) + body)
@@ -121,9 +117,9 @@ class CallTable:
             self._withdraw(call, error)
             raise
 
-    def _expect(self) -> PendingCall:
+    def _expect(self, deadline: float) -> PendingCall:
         self._numbered += 1
-        call = PendingCall(self._numbered)
+        call = PendingCall(self._numbered, deadline)
         self._pending[call.number] = call
         self.places -= 1
         return call
@@ -162,8 +158,8 @@ class CallTable:
 
     def _answer(self, call: PendingCall, kind: int, body: bytes) -> None:
         if call.task is not None:
-            reschedule(call.task)
-            self._woken += 1
+            call.is_wanted = end_sleep(call.task, call)
+            self._woken += call.is_wanted
         call.kind, call.body, call.task = kind, body, None
 
     def _fail(self, error: Exception) -> None:

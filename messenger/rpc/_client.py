@@ -7,12 +7,13 @@ from contextlib import AbstractAsyncContextManager, ExitStack
 from typing import Any, final
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, wait_task_rescheduled
+from trio.lowlevel import checkpoint_if_cancelled
 
 from .._api.layer import (
     Connection,
     Encoded,
     LayerChannel,
+    Sleep,
     open_background,
     protected,
     protected_context,
@@ -77,7 +78,7 @@ class Client:
         call = calls.call(body)
         if call.task is not None:
             try:
-                await wait_task_rescheduled(call.abort)
+                await Sleep(call.task, call)
             except BaseException:
                 calls.cancel(call)
                 raise
@@ -124,4 +125,4 @@ class Client:
         if call.kind in (NEVER_SENT, IN_DOUBT):
             assert self._calls.failure
             raise lost(self._calls.failure, may_have_run=call.kind == IN_DOUBT)
-        raise await failure_of(call.kind, call.body, trio.current_effective_deadline())
+        raise await failure_of(call.kind, call.body, call.deadline)

@@ -35,7 +35,7 @@ cdef class ConnectionCore:
     cdef object _timeouts, _scratch, _features, _unserved_since, _last_loss
     cdef object _events, _urgent, _unacknowledged, _resend, _controls
     cdef long long _numbered, _acknowledged, _ahead, _sources, _controls_numbered
-    cdef double _heartbeat, _peer_heartbeat
+    cdef double _heartbeat, _peer_heartbeat, _tick_interval
     cdef bint _dialler, _peer_is_known, _busy
 
     cpdef bint try_send(self, channel, message, int kind, tag)

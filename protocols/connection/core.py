@@ -50,6 +50,8 @@ from .states import CONNECTION, ConnectionState, ReceiveState, Trigger, advance
 
 CLOSED = Reason("closed", "the connection was closed")
 _TICK = 0.02
+_CROWDED_TICK = 0.05  # half of the least patience
+_CROWDED_HEARTBEAT = 4.0
 _SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of chunks
 _MAX_HEARTBEAT = 60.0
 _SUSPENDED = 5.0
@@ -120,7 +122,7 @@ class ConnectionCore:
         self._controls: deque[_Control] = deque()
         self._controls_in = Sequencer()
 
-        self._busy = False
+        self._busy, self._tick_interval = False, _TICK
         self._heartbeat = self._peer_heartbeat = timeouts.heartbeat
         self._unserved_since: float | None = None  # while no rail may carry payload
         self._last_loss: Reason | None = None
@@ -661,7 +663,7 @@ class ConnectionCore:
 
     def _tick_soon(self, now: float) -> None:
         self._busy = True
-        self.deadline = min(self.deadline, now + _TICK)
+        self.deadline = min(self.deadline, now + self._tick_interval)
 
     def tick(self, now: float, heartbeat: float, unreachable: Container[int] = ()) -> None:
         """Ping, confirm and time out.
@@ -676,6 +678,9 @@ class ConnectionCore:
             if self._unserved_since is not None:
                 self._unserved_since = min(self._unserved_since + late, now)
         self._heartbeat = heartbeat
+        # The heartbeat stretches with the messenger's rails, and so must their ticks.
+        is_crowded = heartbeat > max(self._timeouts.heartbeat, _CROWDED_HEARTBEAT)
+        self._tick_interval = _CROWDED_TICK if is_crowded else _TICK
         self._choose_push()
         self._channels.expire_lingering(now)
         for rail in list(self._rails.values()):
@@ -685,7 +690,7 @@ class ConnectionCore:
         if self._channels.lingering or waits:
             # A long silence needs no close watch, and what we owe is about to be confirmed.
             self._busy = bool(waits) and min(waits) < 1
-            self.deadline = now + (_TICK if self._busy else 10 * _TICK)
+            self.deadline = now + (self._tick_interval if self._busy else 10 * _TICK)
         else:
             self._busy = False
             self.deadline = min([rail.next_ping for rail in self._rails.values()] or [math.inf])
