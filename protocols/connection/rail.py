@@ -160,8 +160,9 @@ class Rail:
         self._timed_bytes = 0.9 * self._timed_bytes + size
         self._timed_seconds = 0.9 * self._timed_seconds + max(seconds, 1e-6)
         self.rate = rate = self._timed_bytes / self._timed_seconds
-        largest = max(_CACHED_CHUNK, self._min_chunk) if type(self.seal) is not Seal else MAX_BODY
-        self.chunk_size = min(max(int(rate * _CHUNK_TIME) & -UNIT, self._min_chunk), largest)
+        self.chunk_size = max(min(int(rate * _CHUNK_TIME) & -UNIT, _CACHED_CHUNK), self._min_chunk)
+        if self.writable and rate * _CHUNK_TIME >= self.chunk_size:
+            self.chunk_size = MAX_BODY  # no processor reads it, so only the count of chunks matters
         if was_full and self.in_flight < ACK_EVERY:  # the window ran dry before the peer answered
             self.window = min(2 * self.window, _MAX_WINDOW)
         else:
