@@ -4,6 +4,7 @@ Each check runs at both ends at once, as `check(link, dialler)`, on a new link. 
 one process or on two hosts, so they share nothing but the link. The dialler sends first.
 """
 
+import itertools
 import random
 import struct
 
@@ -131,6 +132,27 @@ async def both_ends_fill_up_and_then_recover(link, dialler):
         nursery.start_soon(finish)
         while any(received := await receive_exactly(link, len(block))):
             assert received == block
+
+
+@check
+async def bytes_made_in_the_ring_keep_their_place_among_those_sent(link, dialler):
+    if not link.has_ring:
+        return
+    data = noise(5, 6 * MIB)
+    if not dialler:
+        assert await receive_exactly(link, len(data)) == data
+        return
+    view, sizes = memoryview(data), itertools.cycle([MIB, 0, 1, 44, 45, MIB, 217, 8189, MIB])
+    while view:
+        with link.reserve() as room:
+            if is_free := bool(room):
+                count = min(len(room), len(view), next(sizes))
+                room[:count], view = view[:count], view[count:]
+                link.commit(count)
+        if is_free:
+            view = view[link.send(view[:3], view[3:7], view[7:9]) :]
+        else:
+            await link.wait_writable()
 
 
 @check

@@ -11,6 +11,8 @@ WINDOW = 1 << 20
 HELLO = Hello("a", 1, 0, True, False, False, WINDOW, 1 << 24, 128, 1 << 20)
 SEALS = {"plain": replace(TCP, needs_checksum=False), "checksum": TCP, "cipher": TCP}
 TRANSPORTS = SEALS | {"writable": RDMA}
+FAST = {"fast": replace(SEALS["plain"], min_chunk=512 << 10)}
+"""As TCP is once its chunks have grown."""
 
 
 def wire_bytes(parts):
@@ -20,11 +22,11 @@ def wire_bytes(parts):
 class End:
     """A core with one rail, and the least that a driver must do. It never writes remotely."""
 
-    def __init__(self, dialler, kind="plain", features=0):
-        limits, scratch = Limits(WINDOW, 1 << 24, 8, 8, features), memoryview(bytearray(1 << 18))
+    def __init__(self, dialler, kind="plain", features=0, *, window=WINDOW, rtt=0.001):
+        limits, scratch = Limits(window, 1 << 24, 8, 8, features), memoryview(bytearray(1 << 18))
         self.core = ConnectionCore(limits, Timeouts(1, 2, 20, 60), scratch, dialler=dialler)
         ciphers = (Cipher(bytes(32)), Cipher(bytes(32))) if kind == "cipher" else None
-        self.core.add_rail(1, TRANSPORTS[kind], 1, 0, ciphers=ciphers, rtt=0.001)
+        self.core.add_rail(1, (TRANSPORTS | FAST)[kind], 1, 0, ciphers=ciphers, rtt=rtt)
         self.events, self.lent, self.writes = [], [], []
 
     def handle_events(self):
