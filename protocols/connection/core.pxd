@@ -5,11 +5,11 @@ from .channels cimport ChannelCore, ChannelTable
 from .outbound cimport Chunk, Grant, Outbound, PushPolicy, Segment
 from .rail cimport Rail, Retransmittable, quickest
 from .reassembly cimport Reassembly
-from .scheduler cimport Scheduler
+from .scheduler cimport Scheduler, SentSegments
 from .sequence cimport Sequencer
 
 cdef int ACK, CHUNK, PLACED, SEGMENT
-cdef Py_ssize_t ACK_EVERY, HOLDING_COST, MAX_HELD, SEND_AHEAD, UNIT, _SEGMENT_SLACK
+cdef Py_ssize_t ACK_EVERY, MAX_HELD, UNIT, _SEGMENT_SLACK
 
 
 cdef class _Control(Retransmittable):
@@ -28,13 +28,14 @@ cdef class ConnectionCore:
     cdef public Sequencer _segments_in, _controls_in
     cdef Header _next_header
     cdef PushPolicy _push
+    cdef SentSegments _sent
     cdef Scheduler _scheduler
     cdef ChannelTable _channels
     cdef dict[Rail, object] _signals
     cdef list _last_records
     cdef object _timeouts, _scratch, _features, _unserved_since, _last_loss
-    cdef object _events, _urgent, _unacknowledged, _resend, _controls
-    cdef long long _numbered, _acknowledged, _ahead, _sources, _controls_numbered
+    cdef object _events, _urgent, _resend, _controls
+    cdef long long _sources, _controls_numbered
     cdef double _heartbeat, _peer_heartbeat, _tick_interval
     cdef bint _dialler, _peer_is_known, _busy
 
@@ -53,7 +54,6 @@ cdef class ConnectionCore:
     cpdef tuple next_record(self, double now)
     @cython.locals(segment=Segment)
     cdef tuple _next_scheduled(self, double now)
-    cdef _charge(self, Segment segment, Py_ssize_t size)
     cdef Rail _rail_for_segment(self)
     cdef tuple _chunk_record(self, Rail rail, Chunk chunk, double now)
     cdef _write_for(self, Rail rail, Chunk chunk)
@@ -68,8 +68,8 @@ cdef class ConnectionCore:
     cpdef receive_data(self, number, Py_ssize_t count, double now)
     @cython.locals(size=Py_ssize_t)
     cdef _on_record(self, Rail rail, Header header, body, double now)
-    @cython.locals(segment=Segment, outbound=Outbound)
-    cdef _on_acknowledged(self, long long acknowledged)
+    @cython.locals(outbound=Outbound)
+    cdef _on_acknowledged(self, Segment segment)
 
     cdef _tick_soon(self, double now)
     cdef _check(self, Rail rail, double now, bint unreachable)

@@ -44,8 +44,8 @@ from .outputs import ChannelStatus, Head, LastRecord, Message, RailStatus, Recor
 from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Rail, Retransmittable, quickest
 from .reader import RecordReader
 from .reassembly import Reassembly
-from .scheduler import Scheduler
-from .sequence import HOLDING_COST, MAX_HELD, SEND_AHEAD, Sequencer
+from .scheduler import Scheduler, SentSegments
+from .sequence import MAX_HELD, Sequencer
 from .states import CONNECTION, ConnectionState, ReceiveState, Trigger, advance
 
 CLOSED = Reason("closed", "the connection was closed")
@@ -110,9 +110,7 @@ class ConnectionCore:
         self._signals: dict[Rail, int] = {}  # PING or ACK, for each rail that is due one
 
         self._next_header = Header()
-        self._numbered = self._acknowledged = 0
-        self._unacknowledged: deque[Segment] = deque()
-        self._ahead = 0
+        self._sent = SentSegments()
         self._segments_in = Sequencer()
         self._resend: deque[Segment | Chunk] = deque()
         self._sources = 0
@@ -269,7 +267,7 @@ class ConnectionCore:
                 self._last_records.append(last)
                 rail.dropped = True
             rail.flight.clear()
-        for queue in self._unacknowledged, self._resend, self._controls, self._signals:
+        for queue in self._sent, self._resend, self._controls, self._signals:
             queue.clear()
         self._segments_in, self._controls_in = Sequencer(), Sequencer()
         self._rails, self._carriers = {}, []
@@ -326,17 +324,7 @@ class ConnectionCore:
         return [number for number, rail in self._rails.items() if rail.is_overdue(now)]
 
     def _status(self, rail: Rail) -> RailStatus:
-        return RailStatus(
-            number=rail.number,
-            carries=rail in self._carriers,
-            stalled=rail.stalled is not None,
-            drained=rail.drained,
-            bytes_sent=rail.bytes_sent,
-            bytes_received=rail.bytes_received,
-            rtt=rail.rtt,
-            rate=rail.rate if rail.timed_at else None,
-            answered=rail.answered,
-        )
+        return rail.status(carries=rail in self._carriers)
 
     def _drop(self, rail: Rail, reason: Reason, now: float) -> None:
         del self._rails[rail.number]
@@ -428,7 +416,7 @@ class ConnectionCore:
         """Take the next record for a rail that is not blocked. It queues no event."""
         if (self._controls or self._resend) and (record := self._next_queued(now)):
             return record
-        if self._ahead < SEND_AHEAD and (record := self._next_scheduled(now)):
+        if self._sent.has_room() and (record := self._next_scheduled(now)):
             return record
         if self._signals:
             for rail, kind in self._signals.items():
@@ -439,30 +427,23 @@ class ConnectionCore:
         return None
 
     def _next_scheduled(self, now: float) -> Record | None:
-        scheduler, waiting = self._scheduler, self._unacknowledged
+        scheduler = self._scheduler
         chunk_is_next = scheduler.chunk_is_next()
         if (self._urgent or (scheduler.with_frames and not chunk_is_next)) and (
             rail := self._rail_for_segment()
         ):
-            self._numbered += 1
-            waiting.append(segment := scheduler.take_segment(self._numbered, chunk_is_next))
-            self._charge(segment, segment.size)
+            segment = scheduler.take_segment(self._sent.numbered + 1, chunk_is_next)
+            self._sent.add(segment)
             rail.bytes_sent += segment.size
             return self._record(
                 rail, SEGMENT, segment.number, segment.body, segment, now, segment.unit
             )
         if chunk_is_next and (rail := quickest(self._carriers, 0, 0)):
             chunk = scheduler.take_chunk(rail.chunk_size)
-            if (place := chunk.grant.announced - self._acknowledged - 1) >= 0:
-                self._charge(waiting[place], chunk.size)  # it may overtake its announcement
+            self._sent.charge(chunk.grant.announced, chunk.size)  # which it may overtake
             number, parts, tag, _ = self._chunk_record(rail, chunk, now)
             return number, parts, tag, self._write_for(rail, chunk)
         return None
-
-    def _charge(self, segment: Segment, size: int) -> None:
-        """The peer may have to hold so much more until this segment arrives."""
-        segment.cost += size + HOLDING_COST
-        self._ahead += size + HOLDING_COST
 
     def _rail_for_segment(self) -> Rail | None:
         if len(self._carriers) != 1:
@@ -588,8 +569,8 @@ class ConnectionCore:
             if rail.stalled is not None:
                 rail.stalled = None
                 self._reroute(now)
-        if header.acknowledged > self._acknowledged:
-            self._on_acknowledged(header.acknowledged)
+        while self._sent.acknowledged < header.acknowledged:
+            self._on_acknowledged(self._sent.acknowledge_next())
         kind, size = header.kind, header.size
         if kind == SEGMENT:
             rail.bytes_received += size
@@ -611,18 +592,11 @@ class ConnectionCore:
             rail.received += 1
             rail.owed += size + 1
 
-    def _on_acknowledged(self, acknowledged: int) -> None:
-        if acknowledged > self._numbered:
-            raise ProtocolError("the peer acknowledged segments that were not sent")
-        while self._acknowledged < acknowledged:
-            self._acknowledged += 1
-            segment = self._unacknowledged.popleft()
-            segment.arrived = True
-            self._ahead -= segment.cost
-            for outbound, delivered in segment.receipts:
-                outbound.delivered = delivered
-                if outbound.watched and (channel := self._channels.active.get(outbound.channel)):
-                    self._channels.on_change(channel)
+    def _on_acknowledged(self, segment: Segment) -> None:
+        for outbound, delivered in segment.receipts:
+            outbound.delivered = delivered
+            if outbound.watched and (channel := self._channels.active.get(outbound.channel)):
+                self._channels.on_change(channel)
 
     def _on_signal(self, kind: int, number: int, body: Body, now: float) -> None:
         """Handle a record that carries no payload."""

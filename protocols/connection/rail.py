@@ -17,6 +17,7 @@ from ..errors import ProtocolError
 from ..frames import UNIT
 from ..records import MAX_BODY, Seal
 from ..transport import Traits
+from .outputs import RailStatus
 from .reader import RecordReader
 
 ACK_EVERY: Final = 32 << 10
@@ -95,6 +96,19 @@ class Rail:
         self._min_chunk = traits.min_chunk
         self.chunk_size = self._min_chunk
         self.window = 4 * self._min_chunk
+
+    def status(self, *, carries: bool) -> RailStatus:
+        return RailStatus(
+            number=self.number,
+            carries=carries,
+            stalled=self.stalled is not None,
+            drained=self.drained,
+            bytes_sent=self.bytes_sent,
+            bytes_received=self.bytes_received,
+            rtt=self.rtt,
+            rate=self.rate if self.timed_at else None,
+            answered=self.answered,
+        )
 
     def delay(self, size: int) -> float:
         """When `size` more bytes would have crossed, in seconds from now."""

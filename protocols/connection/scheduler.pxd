@@ -2,7 +2,7 @@ cimport cython
 
 from .outbound cimport Chunk, Grant, Outbound, Segment
 
-cdef Py_ssize_t MAX_INLINE, _FRAMES_PER_CHUNK, _MAX_PIECES
+cdef Py_ssize_t HOLDING_COST, MAX_INLINE, SEND_AHEAD, _FRAMES_PER_CHUNK, _MAX_PIECES
 cdef object heappop, heappush
 
 
@@ -20,3 +20,16 @@ cdef class Scheduler:
     cpdef Segment take_segment(self, long long number, bint urgent_only)
     @cython.locals(outbound=Outbound, grant=Grant)
     cpdef Chunk take_chunk(self, Py_ssize_t size)
+
+
+cdef class SentSegments:
+    cdef public long long numbered, acknowledged
+    cdef object _waiting
+    cdef long long _ahead
+
+    cpdef bint has_room(self)
+    cpdef add(self, Segment segment)
+    @cython.locals(segment=Segment)
+    cpdef charge(self, long long number, Py_ssize_t size)
+    @cython.locals(segment=Segment)
+    cpdef Segment acknowledge_next(self)

@@ -1,4 +1,4 @@
-"""Which channel sends next.
+"""Which channel sends next, and how far all may run ahead of the peer.
 
 Frames that keep channels moving (credit, grants) go first and need no credit. Then the highest
 priority goes; equals take turns. Among equals, frames overtake chunks, though not for ever.
@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections import deque
 from heapq import heapify, heappop, heappush
 
+from ..errors import ProtocolError
 from ..frames import MAX_INLINE, PUSHED, Frame
 from .outbound import Chunk, Outbound, Segment
+from .sequence import HOLDING_COST, SEND_AHEAD
 
 _FRAMES_PER_CHUNK = 256 << 10
 _MAX_PIECES = 64  # of a segment. More are small, and cheaper to copy than to list
@@ -93,3 +95,38 @@ class Scheduler:
         self.urgent.clear()
         self.with_frames.clear()
         self.with_chunks.clear()
+
+
+class SentSegments:
+    """Those that the peer has yet to acknowledge, and what it may have to hold for them."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Segment] = deque()
+        self.numbered = self.acknowledged = self._ahead = 0
+
+    def has_room(self) -> bool:
+        return self._ahead < SEND_AHEAD
+
+    def add(self, segment: Segment) -> None:
+        self._waiting.append(segment)
+        self.numbered += 1
+        self.charge(self.numbered, segment.size)
+
+    def charge(self, number: int, size: int) -> None:
+        """The peer may have to hold so much more until this segment arrives."""
+        if number > self.acknowledged:
+            segment = self._waiting[number - self.acknowledged - 1]
+            segment.cost += size + HOLDING_COST
+            self._ahead += size + HOLDING_COST
+
+    def acknowledge_next(self) -> Segment:
+        if not self._waiting:
+            raise ProtocolError("the peer acknowledged segments that were not sent")
+        segment = self._waiting.popleft()
+        segment.arrived = True
+        self.acknowledged += 1
+        self._ahead -= segment.cost
+        return segment
+
+    def clear(self) -> None:
+        self._waiting.clear()
