@@ -1,9 +1,13 @@
 PYTHON ?= python3
+SECONDS ?= 600
 BIN := .venv/bin
 DECLARATIONS := $(shell find -L messenger -name '*.pxd')
 COMPILED := $(DECLARATIONS) $(wildcard $(DECLARATIONS:.pxd=.py) $(DECLARATIONS:.pxd=.pyx))
+GENERATED := $(DECLARATIONS:%.pxd=build/%.c)
+STRICT = -Wall -Wextra -Werror \
+	-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
-.PHONY: demo build test lint quick wheels lab bench soak clean
+.PHONY: demo build test lint quick wheels lab lab-packages fuzz aarch64 bench soak clean
 
 demo: .venv/.package
 	$(BIN)/python examples/demo.py
@@ -12,17 +16,21 @@ demo: .venv/.package
 build: .venv/.dev
 
 # Everything. The system packages come first, since tests outside the lab use some too.
-test: lint
-	$(BIN)/python -m tests.lab.install
+test:
+	$(MAKE) -j 2 lab-packages lint
 	$(BIN)/python -m tests.on_wheel
-	$(BIN)/pytest -m "lab or packaging or release"
+	BUILT=dist $(BIN)/pytest -n 2 --dist loadfile -m "(packaging or release) and not lab"
+	$(BIN)/pytest -m lab
+
+lab-packages: .venv/.pip
+	$(BIN)/python -m tests.lab.install
 
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(CC) -std=gnu11 -O2 -Wall -Wextra -Werror -shared -fPIC -o /dev/null _native/*.c _native/bytes/*.c \
-		-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+	$(CC) $(STRICT) -std=gnu11 -O2 -shared -fPIC -o /dev/null _native/*.c _native/bytes/*.c
+	$(CC) $(STRICT) -Wno-unused-but-set-variable -fsyntax-only -I_native/bytes $(GENERATED)
 
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m "not (lab or packaging or release or standin or netns or slow)"
@@ -33,6 +41,13 @@ wheels: .venv/.dev
 
 lab: .venv/.dev
 	$(BIN)/pytest -m lab
+
+fuzz: .venv/.dev
+	$(BIN)/pip install --quiet --group fuzz
+	$(BIN)/python -m tests.fuzz -max_total_time=$(SECONDS)
+
+aarch64: .venv/.dev
+	$(BIN)/python -m tests.aarch64
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SUITES)
@@ -52,10 +67,11 @@ clean:
 .venv/.installed: .venv/.pip pyproject.toml
 	$(BIN)/pip install --quiet --group build
 	$(BIN)/pip install --quiet --no-build-isolation --editable .
-	touch $@ .venv/.package
+	touch $@
 
+# Installing compiles everything too.
 .venv/.package: .venv/.installed setup.py $(COMPILED) $(wildcard _native/*.* _native/bytes/*)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	$(if $(filter $<,$?),,$(BIN)/python setup.py --quiet build_ext --inplace)
 	touch $@
 
 .venv/.dev: .venv/.package

@@ -1,7 +1,8 @@
-"""Build the wheel, and run the tests outside the lab against it on each supported Python.
+"""Build a wheel from the sdist for each supported Python, and run the tests outside the lab on it.
 
-They run away from the checkout, so that nothing but the wheel can be imported. Without --all, the
-tests that take most of the time run on the first Python only.
+They run away from the checkout, so that nothing but the wheel can be imported. Without --all, only
+the first Python has an optimized wheel, and runs the tests that take most of the time. The sdist
+and the optimized wheels are left in dist/.
 """
 
 import os
@@ -9,11 +10,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 VERSIONS = ["3.11", "3.12", "3.13"]
-NEEDED = ["tests", "examples", "docs", "_native", "README.md", "pyproject.toml"]
+NEEDED = ["tests", "examples", "docs", "_native", "README.md", "pyproject.toml", "setup.py"]
+QUICKLY = {"CFLAGS": "-O0 -Werror"}
 
 
 def copy_source(target):
@@ -22,12 +25,31 @@ def copy_source(target):
     return shutil.copytree(ROOT, target, symlinks=True, ignore=litter)
 
 
-def build(folder):
-    """The sdist, and the wheel that is built from it."""
-    command = [sys.executable, "-m", "build", "--outdir", folder, copy_source(folder / "source")]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return next(folder.glob("*.tar.gz")), next(folder.glob("*.whl"))
+def run(*command, **options):
+    """Return its output. It yields the processor to any tests that are running."""
+    command = ["nice", "-n", "19", *command]
+    done = subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def pip(python):
+    return [sys.executable, "-m", "pip", "--python", python]
+
+
+def build_sdist(folder, target):
+    source = copy_source(folder / "source")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", target, source, cwd=folder)
+    return next(target.glob("*.tar.gz"))
+
+
+def build_wheel(python, sdist, folder, variables):
+    command = [*pip(python), "wheel", "--verbose", "--no-deps", "--no-cache-dir", sdist]
+    output = run(*command, cwd=folder, env=os.environ | variables)
+    assert "[-W" not in output, f"the compiler warned:\n{output}"
+    return next(folder.glob("*.whl"))
 
 
 def find_python(version, folder):
@@ -59,23 +81,40 @@ def find_python(version, folder):
     return None
 
 
-def check(version, wheel, folder):
-    """Return whether all is well."""
-    print(f"The wheel on Python {version}:", flush=True)
+def is_thorough(version):
+    return version == VERSIONS[0] or "--all" in sys.argv
+
+
+def prepare(version, sdist, folder):
+    """Return a Python that has its wheel installed, or None if there is no such Python."""
     folder.mkdir()
     if not (python := find_python(version, folder / "python")):
-        print(f"PYTHON {version} WAS NOT FOUND, AND IS SKIPPED")
-        return os.environ.get("CI") != "true"
+        return None
     for name in NEEDED:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
-    left_out = "lab or packaging or release"
-    if version != VERSIONS[0] and "--all" not in sys.argv:
-        left_out += " or standin or netns or hypothesis or slow"
+    run(python, "-m", "venv", "--without-pip", "venv", cwd=folder)
     own = folder / "venv/bin/python"
-    pytest = [own, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
+    wheel = build_wheel(own, sdist, folder, {} if is_thorough(version) else QUICKLY)
+    run(*pip(own), "install", wheel, "--group", "test", cwd=folder)
+    if is_thorough(version):
+        shutil.copy(wheel, sdist.parent)
+        # Now, so that it counts against no test's timeout. Those tests report any failure.
+        sanitize = "from tests.standin.build import *; sanitizer_environment()"
+        subprocess.run(["nice", own, "-c", sanitize], cwd=folder)
+    return own
+
+
+def check(version, python, folder):
+    """Return whether all is well."""
+    print(f"The wheel on Python {version}:", flush=True)
+    if not python:
+        print(f"PYTHON {version} WAS NOT FOUND, AND IS SKIPPED")
+        return os.environ.get("CI") != "true"
+    left_out = "lab or packaging or release"
+    if not is_thorough(version):
+        left_out += " or standin or netns or hypothesis or slow"
+    pytest = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
     commands = [
-        [python, "-m", "venv", "--without-pip", "venv"],
-        [sys.executable, "-m", "pip", "--python", own, "install", "-q", wheel, "--group", "test"],
         [*pytest, "-m", f"not ({left_out})"],
         [*pytest, "-m", f"interpreted and not ({left_out})", "-p", "tests.interpreted"],
     ]
@@ -83,9 +122,17 @@ def check(version, wheel, folder):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as name:
-        _, wheel = build(folder := Path(name))
-        passed = [check(version, wheel, folder / version) for version in VERSIONS]
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    # Each Python is prepared while the one before it is tested.
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as background:
+        sdist = build_sdist(folder := Path(name), ROOT / "dist")
+        pythons = background.map(
+            lambda version: prepare(version, sdist, folder / version), VERSIONS
+        )
+        passed = [
+            check(version, python, folder / version)
+            for version, python in zip(VERSIONS, pythons, strict=True)
+        ]
     return 0 if all(passed) else 1
 
 

@@ -9,15 +9,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import messenger
 from messenger._bytes import FrameCursor, Header, batch_frame, crc32c, crc32c_portable
 from messenger.protocols.connection.reader import RecordReader
 from messenger.protocols.records import ChecksumSeal, Cipher, Damaged, Seal
 
-from .standin.build import sanitizer_environment
+from .source import compiled_sources
+from .standin.build import ROOT, sanitizer_environment
 from .support import noise
 
 DATA = memoryview(noise(70_000))
 FIELDS = "kind", "unit", "size", "number", "confirmed", "acknowledged"
+SANITIZED_TESTS = {
+    "native": ["tests/test_native.py", "tests/fuzz"],
+    "fuzz": ["tests/protocols/test_fuzz.py"],
+    "messages": ["tests/test_messages.py", "-k", "buffers_of_any or objects_arrive or cannot_go"],
+}
 
 
 def test_crc32c_gives_the_published_values():
@@ -100,15 +107,41 @@ def test_a_body_that_is_encrypted_in_pieces_is_the_same(size, rooms):
     assert sealed == Cipher(bytes(32)).encrypt(plain)
 
 
-@pytest.mark.slow
-def test_the_c_that_needs_no_rdma_passes_under_the_sanitizers():
-    tests = ["tests/test_native.py", "tests/protocols/test_fuzz.py", "tests/test_messages.py"]
-    chosen = (
-        "crc32c or quick or walker or decoding or buffers_of_any or objects_arrive or cannot_go"
-    )
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
-    environment = os.environ | sanitizer_environment()
+def under_the_sanitizers(*arguments):
     done = subprocess.run(
-        command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
+        [sys.executable, *arguments],
+        cwd=ROOT,
+        env=os.environ | sanitizer_environment(),
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_every_compiled_module_is_imported_with_the_sanitizers():
+    names = ["messenger._native", "messenger._bytes", "messenger._runtime.primitives"]
+    package = Path(messenger.__file__).parents[1]
+    names += [".".join(p.relative_to(package).with_suffix("").parts) for p in compiled_sources()]
+    script = (
+        "import importlib as i, sys; [print(i.import_module(n).__file__) for n in sys.argv[1:]]"
+    )
+    paths = under_the_sanitizers("-c", script, *names).splitlines()
+    for name, path in zip(names, paths, strict=True):
+        code = Path(path).read_bytes()
+        assert b"__asan_report_load" in code and b"__ubsan_handle_" in code, name
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("tests", SANITIZED_TESTS)
+def test_what_needs_no_rdma_passes_under_the_sanitizers(tests):
+    # A sanitizer's report would be lost with the output that pytest captures.
+    options = ["-q", "--capture=sys", "-p", "no:cacheprovider", "-m", "not slow"]
+    script = "import sys, pytest; code = pytest.main(); import messenger; print(messenger.__file__)"
+    output = under_the_sanitizers(
+        "-c", f"{script}; sys.exit(code)", *options, *SANITIZED_TESTS[tests]
+    )
+    assert Path(output.splitlines()[-1]).is_relative_to(ROOT / "build/sanitized")

@@ -1,19 +1,28 @@
 import json
+import os
 import subprocess
 import sys
+import tarfile
 import zipfile
+from glob import glob
+from pathlib import Path
 
 import pytest
 
-from .on_wheel import build, copy_source
+from .on_wheel import QUICKLY, ROOT, build_sdist, build_wheel, copy_source, pip, run
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
+TAG = f"cp{sys.version_info.major}{sys.version_info.minor}"
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    sdist, wheel = build(folder)
+    # `make test` names what tests.on_wheel has just built.
+    built = Path(os.environ.get("BUILT", folder)).absolute()
+    sdist = next(built.glob("*.tar.gz"), None) or build_sdist(folder, folder)
+    wheel = next(built.glob(f"*-{TAG}-*.whl"), None)
+    wheel = wheel or build_wheel(sys.executable, sdist, folder, QUICKLY)
     clone = copy_source(folder / "clone")
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for arguments in ["init", "-q"], ["add", "."], ["commit", "-qm", "all"]:
@@ -21,21 +30,36 @@ def sources(tmp_path_factory):
     return {"wheel": wheel, "sdist": sdist, "git": f"git+file://{clone}"}
 
 
-def test_the_wheel_holds_one_typed_package_for_every_python(sources):
+def files(*patterns):
+    return {name for each in patterns for name in glob(each, root_dir=ROOT, recursive=True)}
+
+
+def test_the_wheel_holds_one_typed_and_compiled_package(sources):
     names = zipfile.ZipFile(sources["wheel"]).namelist()
-    assert "cp311-abi3" in sources["wheel"].name
+    assert f"-{TAG}-{TAG}-" in sources["wheel"].name
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"messenger"}
     assert {"messenger/py.typed", "messenger/protocols/connection/core.py"} <= set(names)
+    compiled = {name.partition(".")[0] for name in names if name.endswith(".so")}
+    modules = {name.partition(".")[0] for name in files("messenger/**/*.pxd")}
+    assert compiled == modules | {"messenger/_native"}
+
+
+def test_the_sdist_holds_every_source_and_nothing_built(sources):
+    with tarfile.open(sources["sdist"]) as sdist:
+        names = {name.partition("/")[2] for name in sdist.getnames()}
+    wanted = files("messenger/**/*.pxd", "messenger/**/*.pyx", "_native/**/*.[ch]")
+    assert {name for name in names if name.endswith((".pxd", ".pyx", ".c", ".h", ".so"))} == wanted
 
 
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
 def test_bench_runs_once_installed(sources, source, tmp_path):
+    """The environment starts empty, so pip must fetch all that a build needs but the compiler."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python"]
-    subprocess.run([*pip, "install", "-q", sources[source]], cwd=tmp_path, check=True)
+    install = [*pip(tmp_path / "bin/python"), "install", sources[source]]
+    run(*install, cwd=tmp_path, env=os.environ | QUICKLY)
     command = [tmp_path / "bin/messenger", "bench", "--seconds", "0.2", "--json"]
     report = json.loads(subprocess.check_output(command, cwd=tmp_path))
     assert report["mb_per_s"] > 0 and report["rails"][0]["transport"] == "tcp"
-    extensions = tmp_path.glob("lib/*/site-packages/messenger/*.so")
+    extensions = tmp_path.glob("lib/*/site-packages/messenger/**/*.so")
     linked = subprocess.check_output(["ldd", *extensions], text=True)
     assert "libc.so" in linked and "verbs" not in linked and "rdma" not in linked

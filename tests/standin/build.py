@@ -1,20 +1,23 @@
-"""Builds the stand-in, and messenger under the sanitizers, once for each run."""
+"""Builds the stand-in, and copies of messenger under the sanitizers."""
 
 import atexit
+import fcntl
 import functools
+import hashlib
 import importlib.util
 import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 CC = [os.environ.get("CC", "cc"), "-std=gnu11", "-g", "-Wall", "-Wextra", "-Werror"]
-SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# Optimizing would take minutes. An object on a free list would hide a use after free.
+SANITIZED = [*SANITIZERS, "-O0", "-g1", "-DCYTHON_USE_FREELISTS=0"]
 
 
 class Unavailable(Exception):
@@ -40,7 +43,13 @@ def library_folder(sanitize):
     folder = _new_folder()
     subprocess.run(
         [
-            *(*CC, *(SANITIZERS if sanitize else ["-O2"]), "-shared", "-fPIC", "-pthread"),
+            *(
+                *CC,
+                *(["-O1", *SANITIZERS] if sanitize else ["-O2"]),
+                "-shared",
+                "-fPIC",
+                "-pthread",
+            ),
             f"-Wl,-soname,libibverbs.so.1,--version-script={HERE / 'verbs.map'}",
             *("-o", folder / "libibverbs.so.1", *HERE.glob("*.c")),
         ],
@@ -49,35 +58,52 @@ def library_folder(sanitize):
     return folder
 
 
-@functools.cache
-def sanitizer_environment():
-    """Variables under which Python imports a copy of messenger whose C is sanitized."""
-    runtime = subprocess.check_output([CC[0], "-print-file-name=libasan.so"], text=True).strip()
-    if not os.path.isabs(runtime):
-        raise Unavailable("the compiler has no libasan")
-    folder = _new_folder()
+def built_copy(name, **variables):
+    """A folder to import messenger from, which setup.py has built with these variables.
+
+    Processes share it, and so do runs until a source changes.
+    """
     package = Path(importlib.util.find_spec("messenger").origin).parent
-    shutil.copytree(package, folder / "messenger", ignore=shutil.ignore_patterns("*.so"))
-    emit = (
-        "import runpy, sys; runpy.run_path('_native/build.py')['builder'].emit_c_code(sys.argv[1])"
-    )
-    subprocess.check_output([sys.executable, "-c", emit, folder / "glue.c"], cwd=ROOT)
-    for name, sources in {
-        "_native": [folder / "glue.c", *ROOT.glob("_native/*.c")],
-        "_bytes": ROOT.glob("_native/bytes/*.c"),
-    }.items():
-        subprocess.run(
-            [
-                *(*CC, *SANITIZERS, "-shared", "-fPIC", "-pthread"),
-                *(f"-I{ROOT / '_native'}", f"-I{sysconfig.get_path('include')}"),
-                *("-o", folder / f"messenger/{name}.abi3.so", *sources, "-ldl"),
-            ],
-            check=True,
-        )
+    sources = {"setup.py": (ROOT / "setup.py").read_bytes()}
+    for top in package, ROOT / "_native":
+        for parent, _, files in os.walk(top, followlinks=True):
+            for path in (Path(parent, file) for file in files):
+                if path.suffix not in (".so", ".pyc"):
+                    sources[str(path.relative_to(top.parent))] = path.read_bytes()
+    key = hashlib.sha256(repr((sys.version, variables, sorted(sources.items()))).encode())
+    home = ROOT / "build" / name
+    folder = home / key.hexdigest()[:16]
+    home.parent.mkdir(exist_ok=True)
+    with open(f"{home}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            shutil.rmtree(home, ignore_errors=True)
+            stage = home / "stage"
+            for path, content in sources.items():
+                (stage / path).parent.mkdir(parents=True, exist_ok=True)
+                (stage / path).write_bytes(content)
+            command = [sys.executable, "setup.py", "--quiet", "build_ext", "--build-lib", "."]
+            subprocess.run(command, cwd=stage, env=os.environ | variables, check=True)
+            (stage / "setup.py").unlink()  # it is no checkout
+            stage.rename(folder)
+    return folder
+
+
+def environment_for(folder, runtime):
+    """Variables under which Python imports that copy, with a sanitizer's runtime."""
     return {
-        "LD_PRELOAD": runtime,
+        "LD_PRELOAD": str(runtime),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python leaks. The cards count verbs objects instead.
         "PYTHONMALLOC": "malloc",
         "PYTHONSAFEPATH": "1",
         "PYTHONPATH": f"{folder}{os.pathsep}{ROOT}",
     }
+
+
+@functools.cache
+def sanitizer_environment():
+    """Variables under which Python imports a copy of messenger whose every module is sanitized."""
+    runtime = subprocess.check_output([CC[0], "-print-file-name=libasan.so"], text=True).strip()
+    if not os.path.isabs(runtime):
+        raise Unavailable("the compiler has no libasan")
+    return environment_for(built_copy("sanitized", CFLAGS=" ".join(SANITIZED)), runtime)

@@ -1,0 +1,15 @@
+from . import target
+
+
+def test_the_fuzz_target_runs_its_seeds():
+    for seed in target.seeds():
+        target.run(seed)
+
+
+def test_a_seed_gets_its_messages_past_every_seal():
+    idle = target.User.idle
+    for kind in range(len(target.KINDS)):
+        script = [(idle, target.User.open), *[(idle, send) for send in target.SENDS[:-1]]]
+        seed = target.conversation(kind | target.FEATURES, script)
+        user = target.run_connection(seed[0], seed[1:])
+        assert user.core.reason == target.REASON and user.messages == 7
