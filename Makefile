@@ -4,6 +4,8 @@ BIN := .venv/bin
 DECLARATIONS := $(shell find -L messenger -name '*.pxd')
 COMPILED := $(DECLARATIONS) $(wildcard $(DECLARATIONS:.pxd=.py) $(DECLARATIONS:.pxd=.pyx))
 GENERATED := $(DECLARATIONS:%.pxd=build/%.c)
+# Spares a later build the translation to C. See setup.py.
+REUSE := GENERATED_C="$(CURDIR)/build/messenger"
 STRICT = -Wall -Wextra -Werror \
 	-I$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 
@@ -18,8 +20,8 @@ build: .venv/.dev
 # Everything. The system packages come first, since tests outside the lab use some too.
 test:
 	$(MAKE) -j 2 lab-packages lint
-	$(BIN)/python -m tests.on_wheel
-	BUILT=dist $(BIN)/pytest -n 2 --dist loadfile -m "(packaging or release) and not lab"
+	$(REUSE) $(BIN)/python -m tests.on_wheel
+	$(REUSE) BUILT=dist $(BIN)/pytest -n 2 --dist loadfile -m "(packaging or release) and not lab"
 	$(BIN)/pytest -m lab
 
 lab-packages: .venv/.pip
@@ -37,17 +39,17 @@ quick: .venv/.dev
 	$(BIN)/python -m pytest -n 2 -m "interpreted and not slow" -p tests.interpreted
 
 wheels: .venv/.dev
-	$(BIN)/python -m tests.on_wheel --all
+	$(REUSE) $(BIN)/python -m tests.on_wheel --all
 
 lab: .venv/.dev
 	$(BIN)/pytest -m lab
 
 fuzz: .venv/.dev
 	$(BIN)/pip install --quiet --group fuzz
-	$(BIN)/python -m tests.fuzz -max_total_time=$(SECONDS)
+	$(REUSE) $(BIN)/python -m tests.fuzz -max_total_time=$(SECONDS)
 
 aarch64: .venv/.dev
-	$(BIN)/python -m tests.aarch64
+	$(REUSE) $(BIN)/python -m tests.aarch64
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SUITES)

@@ -1,6 +1,7 @@
 """Builds the C, and compiles each module that has a .pxd beside it."""
 
 import os
+import shutil
 from glob import glob
 from pathlib import Path
 
@@ -36,6 +37,9 @@ def extension(declarations: Path) -> Extension:
 
 
 if __name__ == "__main__":
+    # The tests build these same sources many times. Cython leaves alone C that is newer than they.
+    if generated := os.environ.get("GENERATED_C"):
+        shutil.copytree(generated, "build/messenger", copy_function=shutil.copy, dirs_exist_ok=True)
     extensions = [
         extension(Path(each)) for each in sorted(glob("messenger/**/*.pxd", recursive=True))
     ]

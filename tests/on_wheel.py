@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 VERSIONS = ["3.11", "3.12", "3.13"]
 NEEDED = ["tests", "examples", "docs", "_native", "README.md", "pyproject.toml", "setup.py"]
+AS_USERS_DO = {"GENERATED_C": ""}
 QUICKLY = {"CFLAGS": "-O0 -Werror"}
 
 
@@ -94,7 +95,7 @@ def prepare(version, sdist, folder):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
     run(python, "-m", "venv", "--without-pip", "venv", cwd=folder)
     own = folder / "venv/bin/python"
-    wheel = build_wheel(own, sdist, folder, {} if is_thorough(version) else QUICKLY)
+    wheel = build_wheel(own, sdist, folder, AS_USERS_DO if is_thorough(version) else QUICKLY)
     run(*pip(own), "install", wheel, "--group", "test", cwd=folder)
     if is_thorough(version):
         shutil.copy(wheel, sdist.parent)
