@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 
-from .standin.build import ROOT, built_copy
+from .standin.build import PYTEST, ROOT, built_copy
 
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 PREFIX = ROOT / f"build/python{VERSION}-aarch64"
@@ -51,7 +51,7 @@ def main():
     assert "crc32cx" in log.read_text(), "the processor's CRC instruction was not chosen"
     print("The processor's CRC instruction was chosen.", flush=True)
 
-    pytest = [*python, "-m", "pytest", "-q", "-m", "not slow", *TESTS]
+    pytest = [*python, "-c", PYTEST, "-q", "-m", "not slow", *TESTS]
     return subprocess.run(pytest, cwd=ROOT, env=environment).returncode
 
 

@@ -15,7 +15,7 @@ from messenger.protocols.connection.reader import RecordReader
 from messenger.protocols.records import ChecksumSeal, Cipher, Damaged, Seal
 
 from .source import compiled_sources
-from .standin.build import ROOT, sanitizer_environment
+from .standin.build import PYTEST, ROOT, sanitizer_environment
 from .support import noise
 
 DATA = memoryview(noise(70_000))
@@ -140,8 +140,5 @@ def test_every_compiled_module_is_imported_with_the_sanitizers():
 def test_what_needs_no_rdma_passes_under_the_sanitizers(tests):
     # A sanitizer's report would be lost with the output that pytest captures.
     options = ["-q", "--capture=sys", "-p", "no:cacheprovider", "-m", "not slow"]
-    script = "import sys, pytest; code = pytest.main(); import messenger; print(messenger.__file__)"
-    output = under_the_sanitizers(
-        "-c", f"{script}; sys.exit(code)", *options, *SANITIZED_TESTS[tests]
-    )
-    assert Path(output.splitlines()[-1]).is_relative_to(ROOT / "build/sanitized")
+    output = under_the_sanitizers("-c", PYTEST, *options, *SANITIZED_TESTS[tests])
+    assert Path(output.splitlines()[0]).is_relative_to(ROOT / "build/sanitized")

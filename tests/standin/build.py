@@ -18,6 +18,8 @@ CC = [os.environ.get("CC", "cc"), "-std=gnu11", "-g", "-Wall", "-Wextra", "-Werr
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Optimizing would take minutes. An object on a free list would hide a use after free.
 SANITIZED = [*SANITIZERS, "-O0", "-g1", "-DCYTHON_USE_FREELISTS=0"]
+# pytest puts the checkout first on the path, so a copy must be imported before it starts.
+PYTEST = "import messenger, pytest; print(messenger.__file__); raise SystemExit(pytest.main())"
 
 
 class Unavailable(Exception):
