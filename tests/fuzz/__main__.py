@@ -7,6 +7,7 @@ one input again, name its file.
 import os
 import sys
 from pathlib import Path
+from random import Random
 
 import atheris
 
@@ -27,7 +28,12 @@ def restart_with_an_instrumented_copy():
 
 def fuzz(arguments):
     with atheris.instrument_imports(include=["messenger.protocols"]):  # what is not compiled
-        from . import target
+        from . import mutation, target
+
+    def mutate(data, limit, seed):
+        if seed % 2:
+            return atheris.Mutate(data, limit)
+        return mutation.mutate(data, Random(seed))[:limit]
 
     if all(argument.startswith("-") for argument in arguments):
         (corpus := KEPT / "corpus").mkdir(parents=True, exist_ok=True)
@@ -35,7 +41,7 @@ def fuzz(arguments):
             (corpus / f"seed-{number}").write_bytes(seed)
         arguments = [*arguments, str(corpus)]
     options = ["-max_len=2048", "-timeout=20", "-print_final_stats=1", f"-artifact_prefix={KEPT}/"]
-    atheris.Setup([sys.argv[0], *options, *arguments], target.run)
+    atheris.Setup([sys.argv[0], *options, *arguments], target.run, custom_mutator=mutate)
     atheris.Fuzz()
 
 

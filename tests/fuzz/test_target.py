@@ -1,9 +1,13 @@
-from . import target
+from random import Random
+
+from . import mutation, target
 
 
 def test_the_fuzz_target_runs_its_seeds():
+    random = Random(0)
     for seed in target.seeds():
         target.run(seed)
+        target.run(mutation.mutate(seed, random))
 
 
 def test_a_seed_gets_its_messages_past_every_seal():
