@@ -55,13 +55,16 @@ def test_a_rail_that_slows_ten_thousand_times_goes_on_delivering(networks, reset
         async with connected(fabric) as link, pouring(link, message) as nursery:
             await active(link.ab, networks[0], len(networks))
             await count_for(0.1, link.y, message)
-            assert max(rail.chunk_size for rail in link.ab._core._carriers) == 4 * MIB
+            largest = 4 * MIB if networks == ["rdma"] else 512 * KIB
+            assert max(rail.chunk_size for rail in link.ab._core._carriers) == largest
             events = link.ab.rail_events()
             for card in cards:
                 card.slow(2e9 / 10_000 / 2)
             nursery.start_soon(keep_resetting)
-            possible = 400 * len(cards) * 100_000 / len(message)
-            assert await count_for(400, link.y, message) >= possible / (3 if resets else 2)
+            # RDMA's chunks are large, and those that are part way across must not decide it.
+            seconds = 800 if networks == ["rdma"] else 400
+            possible = seconds * len(cards) * 100_000 / len(message)
+            assert await count_for(seconds, link.y, message) >= possible / (3 if resets else 2)
             if networks == ["tcp"] and not resets:
                 assert not events.events
             fabric.heal()
@@ -69,6 +72,21 @@ def test_a_rail_that_slows_ten_thousand_times_goes_on_delivering(networks, reset
     fabric, message = Fabric(networks=networks, bandwidth=2e9), noise(4 * MIB)
     cards = fabric.host("a").cards
     fabric.run(main)
+
+
+@simulated(networks=["tcp"], bandwidth=2e9)
+async def test_messages_that_were_queued_for_a_fast_rail_are_cut_for_a_slow_one(fabric):
+    message = noise(500 * KIB)
+    async with connected(fabric) as link, pouring(link, message) as nursery:
+        urgent = await link.ab.open_channel("urgent", 1)
+        its_peer = await link.ba.accept_channel()
+        await count_for(0.1, link.y, message)
+        fabric.host("a").cards[0].slow(1e6)
+        await count_for(10, link.y, message)
+        nursery.start_soon(count_for, 100, link.y, message)
+        for _ in range(4):
+            with trio.fail_after(0.5):
+                await transfer(urgent, its_peer, [b"now"])
 
 
 @pytest.mark.usefixtures("_deep_buffers")
@@ -102,7 +120,7 @@ async def test_the_queue_shortens_again_with_the_path(fabric):
 
 
 @simulated(networks=["tcp", "tcp"], latency=0.01, jitter=0.01)
-async def test_messages_in_fragments_keep_their_order_through_a_reset(fabric):
+async def test_pushed_messages_keep_their_order_through_a_reset(fabric):
     parts = {"a": noise(100 * KIB), "b": [noise(64 * KIB + 1, 1), "text"]}
     messages = [parts, b"small", noise(128 * KIB), noise(3 * MIB), noise(900 * KIB)] * 4
     async with connected(fabric, window=2 * MIB, secret=SECRET) as link:

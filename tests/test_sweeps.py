@@ -232,4 +232,4 @@ def test_ctrl_c_can_come_at_each_step(role, caught):
     sweep, stack = Sweep(lines, press_ctrl_c, VISITS), ExitStack()
     with sweep.explained():
         fabric.run(main)
-    assert sweep.interrupted > 500
+    assert sweep.interrupted > 300  # compiled code has no steps at which it can come

@@ -85,7 +85,8 @@ class RailDriver:
         self._parts += parts
         for part in parts:
             self._size += len(part)
-        if self._has_ring or self._size >= _GATHER_SIZE or len(self._parts) >= _GATHER_PARTS:
+        is_enough = self._size >= _GATHER_SIZE or len(self._parts) >= _GATHER_PARTS
+        if is_enough or self._has_ring or write is not None:
             self.transmit()
 
     def transmit(self) -> None:

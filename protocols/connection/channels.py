@@ -168,6 +168,8 @@ class ChannelTable:
             inbound.stop_lingering()
 
     def on_chunk(self, rail: int, grant: int, unit: int, size: int, body: Body | None) -> None:
+        if grant > PUSHED and not self._limits.features & features.PUSH:
+            raise ProtocolError("a chunk was never granted")
         if block := self._reassembly.land(rail, grant, unit, size, body):
             channel = self.active[block.channel]
             channel.inbound.on_block(block)

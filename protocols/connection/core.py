@@ -432,7 +432,7 @@ class ConnectionCore:
         if (self._urgent or (scheduler.with_frames and not chunk_is_next)) and (
             rail := self._rail_for_segment()
         ):
-            segment = scheduler.take_segment(self._sent.numbered + 1, chunk_is_next)
+            segment = scheduler.take_segment(self._sent.numbered + 1, chunk_is_next, self._push)
             self._sent.add(segment)
             rail.bytes_sent += segment.size
             return self._record(

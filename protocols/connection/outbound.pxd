@@ -69,7 +69,7 @@ cdef class Outbound:
     cdef list _frame_batch(self)
     cpdef Py_ssize_t next_size(self)
     cpdef bint needs_own_segment(self)
-    cpdef take_frames(self, Segment segment)
+    cpdef take_frames(self, Segment segment, PushPolicy push)
     cdef _push(self, Outgoing outgoing, Segment segment)
     cpdef on_credit(self, long long consumed)
     cdef _open_grant(self, Grant grant)

@@ -185,7 +185,7 @@ class Outbound:
         """How many messages, from the first on, the peer holds whole."""
         if self.stop_reason:
             return self._final_acknowledged
-        return min(self.delivered, next(iter(self._outgoing), self.sent))
+        return min(self.delivered, min(self._outgoing, default=self.sent))
 
     @property
     def finished(self) -> bool:
@@ -199,7 +199,7 @@ class Outbound:
             return bool(self._batch)
         # The peer finds memory for a message when it is announced, and is quickest if it can reuse
         # that of the last.
-        return not (self.uncut and type(self._frames[0][0]) is Outgoing)
+        return not self.uncut or type(self._frames[0][0]) is list
 
     # From the user
 
@@ -324,7 +324,7 @@ class Outbound:
     def needs_own_segment(self) -> bool:
         return bool(self._frames) and type(self._frames[0][0]) is tuple
 
-    def take_frames(self, segment: Segment) -> None:
+    def take_frames(self, segment: Segment, push: PushPolicy) -> None:
         """Add the next frame or batch, given that there is one."""
         if self._frames:
             item, framed = self._frames.popleft()
@@ -334,6 +334,10 @@ class Outbound:
         if isinstance(item, list):
             for part in item:
                 segment.add(part)
+        elif isinstance(item, tuple) and len(item[1]) > push.whole:  # the rails have slowed since
+            outgoing = Outgoing(framed - 1, item[0] & 1, [memoryview(item[1])], 0, False)
+            self._outgoing[outgoing.number], outgoing.pushed = outgoing, True
+            segment.add(self._push(outgoing, segment))
         elif isinstance(item, tuple):
             segment.unit = item[0]
             segment.add(item[1])

@@ -1,6 +1,6 @@
 cimport cython
 
-from .outbound cimport Chunk, Grant, Outbound, Segment
+from .outbound cimport Chunk, Grant, Outbound, PushPolicy, Segment
 
 cdef Py_ssize_t HOLDING_COST, MAX_INLINE, SEND_AHEAD, _FRAMES_PER_CHUNK, _MAX_PIECES
 cdef object heappop, heappush
@@ -17,7 +17,7 @@ cdef class Scheduler:
     @cython.locals(outbound=Outbound)
     cpdef Py_ssize_t next_size(self)
     @cython.locals(outbound=Outbound)
-    cpdef Segment take_segment(self, long long number, bint urgent_only)
+    cpdef Segment take_segment(self, long long number, bint urgent_only, PushPolicy push)
     @cython.locals(outbound=Outbound, grant=Grant)
     cpdef Chunk take_chunk(self, Py_ssize_t size)
 

@@ -11,7 +11,7 @@ from heapq import heapify, heappop, heappush
 
 from ..errors import ProtocolError
 from ..frames import MAX_INLINE, PUSHED, Frame
-from .outbound import Chunk, Outbound, Segment
+from .outbound import Chunk, Outbound, PushPolicy, Segment
 from .sequence import HOLDING_COST, SEND_AHEAD
 
 _FRAMES_PER_CHUNK = 256 << 10
@@ -59,7 +59,7 @@ class Scheduler:
         outbound = self.with_frames[0][2]
         return 1 + outbound.next_size()
 
-    def take_segment(self, number: int, urgent_only: bool) -> Segment:
+    def take_segment(self, number: int, urgent_only: bool, push: PushPolicy) -> Segment:
         segment = Segment(number, self._last_pushed)
         while self.urgent and segment.size < MAX_INLINE:
             segment.add(bytes(self.urgent.popleft()))
@@ -70,7 +70,7 @@ class Scheduler:
             heappop(self.with_frames)
             outbound.scheduled = False
             if outbound.has_frames():
-                outbound.take_frames(segment)
+                outbound.take_frames(segment, push)
                 self.add(outbound)
         if len(segment.body) > _MAX_PIECES:
             segment.body = [b"".join(segment.body)]
