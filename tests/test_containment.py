@@ -82,7 +82,7 @@ def test_leaving_a_queue_takes_no_search(monkeypatch):
         def __eq__(self, other):
             pytest.fail("the queue was searched")
 
-        __hash__ = object.__hash__
+        __hash__, custom_sleep_data = object.__hash__, None
 
     monkeypatch.setattr(waiting, "current_task", Task)
     queue = WaitQueue()
