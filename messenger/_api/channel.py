@@ -63,7 +63,9 @@ class Channel(trio.abc.Channel[Any]):
 
     def __del__(self) -> None:
         # Another finalizer may revive it, and then finds it closed, as it would a file.
-        self._number = self._end.number = self._core.forget_channel(self._number)
+        self._number = self._core.forget_channel(self._number)
+        if hasattr(self, "_end"):  # unless memory ran out in `__init__`
+            self._end.number = self._number
 
     def __repr__(self) -> str:
         return f"<messenger.Channel {self.name!r} with {self._driver.terms.name!r}>"

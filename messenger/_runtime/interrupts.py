@@ -31,9 +31,9 @@ def protected(cls: type[T]) -> type[T]:
 
 
 @enable_ki_protection
-async def run_protected(job: Callable[..., Awaitable[None]], *args: object) -> None:
-    """The top of a task."""
-    await job(*args)
+async def run_protected(work: Awaitable[None]) -> None:
+    """The top of a task. Whoever starts it makes `work`, and so meets any lack of memory."""
+    await work
 
 
 @protected

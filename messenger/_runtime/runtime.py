@@ -84,7 +84,7 @@ class Runtime:
     ) -> None:
         """Run it until the messenger closes. An exception from it would end the messenger."""
         self._nursery.start_soon(
-            run_protected, self.platform.schedule, job(*args), name=name or job
+            run_protected, self.platform.schedule(job(*args)), name=name or job
         )
 
     def chance(self) -> float:

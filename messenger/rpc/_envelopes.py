@@ -38,7 +38,7 @@ class EnvelopeQueue:
             self.backlog.append(envelope)
             if not self._draining:
                 self._draining = True
-                self._nursery.start_soon(run_protected, self._drain, name=self._drain)
+                self._nursery.start_soon(run_protected, self._drain(), name=self._drain)
 
     def put_if_open(self, envelope: bytes, more: bool = False) -> None:
         try:

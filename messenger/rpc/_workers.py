@@ -61,7 +61,9 @@ class Workers:
         elif self._unstarted:
             self._unstarted -= 1
             self._coming += 1
-            self._context.run(self._nursery.start_soon, run_protected, self._work, name=self._work)
+            self._context.run(
+                self._nursery.start_soon, run_protected, self._work(), name=self._work
+            )
 
     async def _work(self) -> None:
         task, queue, job = trio.lowlevel.current_task(), self.queue, None
