@@ -12,6 +12,7 @@ import contextvars
 import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import trio
@@ -61,9 +62,8 @@ class Workers:
         elif self._unstarted:
             self._unstarted -= 1
             self._coming += 1
-            self._context.run(
-                self._nursery.start_soon, run_protected, self._work(), name=self._work
-            )
+            start = partial(self._nursery.start_soon, run_protected, name=self._work)
+            self._context.run(start, self._work())
 
     async def _work(self) -> None:
         task, queue, job = trio.lowlevel.current_task(), self.queue, None
