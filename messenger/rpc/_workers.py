@@ -12,7 +12,6 @@ import contextvars
 import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 import trio
@@ -62,8 +61,10 @@ class Workers:
         elif self._unstarted:
             self._unstarted -= 1
             self._coming += 1
-            start = partial(self._nursery.start_soon, run_protected, name=self._work)
-            self._context.run(start, self._work())
+            self._context.run(self._start_worker)
+
+    def _start_worker(self) -> None:
+        self._nursery.start_soon(run_protected, self._work(), name=self._work)
 
     async def _work(self) -> None:
         task, queue, job = trio.lowlevel.current_task(), self.queue, None
