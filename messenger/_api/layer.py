@@ -84,8 +84,7 @@ class Encoder:
 
     async def checkpoint(self) -> None:
         """Check for cancellation, and yield only as often as a channel does."""
-        await self._slice.yield_if_over()
-        await trio.lowlevel.checkpoint_if_cancelled()
+        await self._slice.checkpoint()
 
 
 def fail(connection: Connection, error: Exception) -> ChannelBroken:
