@@ -25,7 +25,7 @@ CHECKPOINTS = st.none() | st.integers(0, 12)
 
 
 def halves(channel):
-    return channel._core._held[channel._number]
+    return channel._core._held[channel._end.number]
 
 
 class Delivery(RuleBasedStateMachine):

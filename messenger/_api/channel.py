@@ -1,8 +1,6 @@
 """Channels.
 
-`send` and `receive` first try the core, and join a queue only if others wait or it says not yet.
-Each commits with no await between the test and the change, and any yield after that is shielded, so
-a cancellation never splits one.
+Any yield after a message is committed is shielded, so a call that is cancelled has done nothing.
 
 A call releases its views of the caller's memory, since a traceback may keep its frames alive.
 One that meets an exception that is none of ours ends the connection, in `_contain`.
@@ -15,22 +13,19 @@ from types import TracebackType
 from typing import Any, final
 
 import trio
-from trio.lowlevel import Task, checkpoint, checkpoint_if_cancelled
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._driver.channel import ChannelDriver
 from .._driver.connection import ConnectionDriver
-from .._driver.copying import copy, snapshot
-from .._driver.views import release, size_of, whole_bytes, writable_view
-from .._errors import BufferMismatch, ChannelBroken, ClosedError, CloseTimeout, EncodeError
+from .._driver.views import release, writable_view
+from .._errors import ChannelBroken, ClosedError, CloseTimeout, EncodeError
 from .._runtime.interrupts import protected
 from .._statistics import ChannelStatistics
 from ..protocols.connection import (
     CHANNEL_CLOSED,
     CLOSED,
     ChannelStatus,
-    Head,
     ReceiveState,
-    Release,
 )
 from ..protocols.errors import MessengerError, OutOfMemory, Reason
 from ..protocols.frames import RAW
@@ -40,7 +35,6 @@ from .stream import ChannelStream
 RESERVED = "messenger."
 """How the names of our own layers' channels begin."""
 ABANDONED = Reason("channel_abandoned", "the channel was abandoned, not closed")
-_WRITE_GRACE = 1.0  # how long a cancelled `receive_into` lets writes that are under way finish
 
 
 @final
@@ -53,7 +47,7 @@ class Channel(trio.abc.Channel[Any]):
 
     def __init__(self, driver: ConnectionDriver, number: int, name: str, priority: int) -> None:
         self._driver, self._core, self._codec = driver, driver.core, driver.codec
-        self._number, self._name, self._priority = number, name, priority
+        self._name, self._priority = name, priority
         self._end = ChannelDriver(driver, number)
         self._waiters = waiters = self._end.waiters
         self._senders, self._receivers = waiters.senders, waiters.receivers
@@ -63,9 +57,8 @@ class Channel(trio.abc.Channel[Any]):
 
     def __del__(self) -> None:
         # Another finalizer may revive it, and then finds it closed, as it would a file.
-        self._number = self._core.forget_channel(self._number)
-        if hasattr(self, "_end"):  # unless memory ran out in `__init__`
-            self._end.number = self._number
+        if hasattr(self, "_end"):  # unless memory ran out in `__init__`, which ends the connection
+            self._end.number = self._core.forget_channel(self._end.number)
 
     def __repr__(self) -> str:
         return f"<messenger.Channel {self.name!r} with {self._driver.terms.name!r}>"
@@ -79,7 +72,7 @@ class Channel(trio.abc.Channel[Any]):
         return self._priority
 
     def statistics(self) -> ChannelStatistics:
-        status, unread = self._status(), self._core.unread(self._number)
+        status, unread = self._status(), self._core.unread(self._end.number)
         return ChannelStatistics(status.sent, status.acknowledged, status.credit, unread)
 
     def as_stream(self) -> trio.abc.HalfCloseableStream:
@@ -88,7 +81,7 @@ class Channel(trio.abc.Channel[Any]):
         return ChannelStream(self, min(terms.window // 4, terms.max_message_size, 1 << 20))
 
     def _status(self) -> ChannelStatus:
-        return self._core.channel_status(self._number)
+        return self._core.channel_status(self._end.number)
 
     # Sending
 
@@ -128,7 +121,8 @@ class Channel(trio.abc.Channel[Any]):
         Leave the buffer alone until the event that this returns is set. That happens when the
         peer holds the message, or the channel has broken: `flush` tells which.
         """
-        await checkpoint_if_cancelled()
+        if self._end.needs_checkpoint():
+            await checkpoint_if_cancelled()
         if not isinstance(buffer, Buffer):
             raise EncodeError("send_from needs a buffer from Messenger.allocate. Use send instead.")
         if size is not None and not 0 <= size <= len(buffer):
@@ -150,36 +144,14 @@ class Channel(trio.abc.Channel[Any]):
         return released
 
     async def _send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int = 0) -> None:
-        """Wait for room, and commit. With no tag, what the caller may change is copied first."""
-        parts = data if isinstance(data, list) else [memoryview(data)]
-        size = size_of(parts)
-        self._codec.check_size(size)
-        task = self._senders.join()
-        try:
-            await self._wait_for_room(task, size)
-            if size <= self._core.max_inline:
-                data = b"".join(parts)
-            else:
-                data = parts if tag else await snapshot(parts)
-                if len(data) == 1 and (whole := whole_bytes(data[0])):
-                    data = whole
-            while not self._core.try_send(self._number, data, kind, tag):
-                await self._wait_for_room(task, size)
-        finally:
-            self._senders.leave(task)
-        self._driver.on_queued(size)
-
-    async def _wait_for_room(self, task: Task, size: int) -> None:
-        while not (self._senders.first is task and self._core.has_room(self._number, size)):
+        if not await self._end.send_in_turn(data, kind, tag):
             self._check_sendable()
-            self._driver.flush_soon()  # the core may have asked for credit
-            await self._senders.sleep(task)
-            self._slice.renew()
 
     async def _wait_writable(self) -> None:
         task = self._senders.join()
         try:
-            await self._wait_for_room(task, 1)
+            if not await self._end.wait_for_room(task, 1):
+                self._check_sendable()
         finally:
             self._senders.leave(task)
 
@@ -200,7 +172,7 @@ class Channel(trio.abc.Channel[Any]):
         try:
             await self._senders.wait_turn(task)
             self._check_open()
-            self._core.end_channel(self._number)
+            self._core.end_channel(self._end.number)
         finally:
             self._senders.leave(task)
         self._driver.on_queued()
@@ -228,7 +200,7 @@ class Channel(trio.abc.Channel[Any]):
         return None
 
     def _request_acknowledgement(self) -> None:
-        self._core.watch_acknowledgements(self._number)
+        self._core.watch_acknowledgements(self._end.number)
         self._driver.request_acknowledgement()
 
     # Receiving
@@ -246,7 +218,7 @@ class Channel(trio.abc.Channel[Any]):
             try:
                 return self._codec.decode(message)
             except MemoryError:
-                self._core.put_back(self._number, message)
+                self._core.put_back(self._end.number, message)
                 raise OutOfMemory("the next message does not fit once it is unpacked") from None
         except Exception as error:
             self._contain(error, receiving=True)
@@ -263,63 +235,22 @@ class Channel(trio.abc.Channel[Any]):
 
         A large message lands there with no copy, unless it came long before this call.
         """
-        await checkpoint_if_cancelled()
+        if self._end.needs_checkpoint():
+            await self._slice.checkpoint()
         view = writable_view(buffer)
         try:
             with view:
-                return await self._receive_into(view)
+                size = await self._end.receive_into(view)
+            if size is None:
+                raise self._end_of_input()
+            return size
         except Exception as error:
             self._contain(error, receiving=True)
             raise
 
-    async def _receive_into(self, view: memoryview) -> int:
-        task = self._receivers.join()
-        try:
-            await self._receivers.wait_turn(task)
-            try:
-                size = await self._fill(task, view)
-            finally:
-                await self._release_buffer()
-        finally:
-            self._receivers.leave(task)
-        await self._slice.yield_if_over()
-        return size
-
-    async def _fill(self, task: Task, view: memoryview) -> int:
-        while True:
-            if head := self._core.peek(self._number):
-                _check_fit(head, len(view))
-                if head.data is not None:
-                    await copy(view, memoryview(head.data))
-            if self._end.try_receive(view) is not None:
-                assert head
-                return head.size
-            if not await self._end.wait_for_input(task):
-                raise self._end_of_input()
-
     def _end_of_input(self) -> Exception:
         failure = self._check_open().failure
         return self._broken(failure) if failure else trio.EndOfChannel()
-
-    async def _release_buffer(self) -> None:
-        """Move whatever has landed in the caller's buffer, and not been received, out of it."""
-
-        def advance(*, force: bool) -> Release:
-            step = self._core.release_buffer(self._number, trio.current_time(), force=force)
-            if step is Release.AGAIN or self._core.has_urgent:
-                self._driver.flush()
-            return step
-
-        step = advance(force=False)
-        try:
-            if step is Release.LENT:
-                # To end a loan while the peer writes to it would break the queue pair.
-                with trio.move_on_after(_WRITE_GRACE, shield=True):
-                    await self._waiters.until(lambda: advance(force=False) is not Release.LENT)
-        finally:  # Ctrl-C passes a shield
-            while step is not Release.DONE:
-                await trio.lowlevel.cancel_shielded_checkpoint()
-                step = advance(force=True)
 
     # Closing
 
@@ -368,7 +299,7 @@ class Channel(trio.abc.Channel[Any]):
         """Close without waiting. What was sent is still delivered while the connection lasts."""
         self._loss_reported |= failure is not None
         try:
-            self._core.close_channel(self._number, failure)
+            self._core.close_channel(self._end.number, failure)
             self._driver.flush_soon()
         except Exception as error:
             self._driver.fail(error)
@@ -442,7 +373,7 @@ class Channel(trio.abc.Channel[Any]):
             return
         self._driver.fail(error)
         if receiving:
-            self._core.fail_input(self._number)
+            self._core.fail_input(self._end.number)
         for queue in self._senders, self._receivers:
             queue.leave(trio.lowlevel.current_task())
         assert self._core.reason
@@ -451,10 +382,3 @@ class Channel(trio.abc.Channel[Any]):
     def _broken(self, reason: Reason) -> ChannelBroken:
         self._loss_reported, status = True, self._status()
         return self._driver.error(reason, status.acknowledged, status.sent - status.acknowledged)
-
-
-def _check_fit(head: Head, room: int) -> None:
-    if head.packed:
-        raise BufferMismatch("the next message is an object, not a buffer. Use receive.")
-    if head.size > room:
-        raise BufferMismatch(f"the next message has {head.size} bytes, and the buffer holds {room}")

@@ -64,9 +64,9 @@ class LayerChannel:
 
         `more` says that others are about to follow, so that this one is not written alone.
         """
-        driver, end, channel = self._driver, self._end, self.public
+        driver, channel = self._driver, self.public
         try:
-            if end.waiters.senders.first or not self._core.try_send(end.number, data, RAW, 0):
+            if not self._end.try_commit(data, RAW):
                 channel._check_sendable()
                 return False
             if driver.flush_is_due:
@@ -120,14 +120,16 @@ class LayerChannel:
         """For that callback, which must call until None. Raises as `receive` does, at the end."""
         number = self._end.number
         message = self._core.try_receive(number, None)
-        if message is None and not self._core.watch_input(number) and not self.has_unread():
-            raise self.public._end_of_input()
+        if message is None:
+            if not self._core.is_receiving(number):
+                raise self.public._end_of_input()
+            self._core.watch_input(number)
         return message
 
     def poll(self) -> bool:
         """Read and spin for input, if no other task would be held up. Say if any came."""
         try:
-            if not self._slice.is_over() and self._spinner.is_worth_trying():
+            if not self._slice.is_over() and self._spinner.run_queue.is_empty():
                 return self._driver.poll()
             self._driver.uncork()
         except Exception as error:

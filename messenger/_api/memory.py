@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from contextlib import suppress
 from typing import final
 
 from .._driver.regions import RegionCache
@@ -23,6 +24,8 @@ class Buffer(mmap.mmap):
     @classmethod
     def _create(cls, size: int) -> Buffer:
         buffer = cls(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # huge pages are far quicker to pin, where the kernel has them
+            buffer.madvise(mmap.MADV_HUGEPAGE)
         buffer._regions = RegionCache()
         return buffer
 

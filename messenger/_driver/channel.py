@@ -1,45 +1,101 @@
-"""The steps that each of a channel's messages takes."""
+"""The steps that each of a channel's messages takes.
+
+A call first tries the core, and joins a queue only if others wait or it says not yet. It commits
+with no await between the test and the change, so a cancellation never splits one.
+"""
 
 from __future__ import annotations
 
+import trio
 from trio.lowlevel import Task
 
-from ..protocols.connection import Message
+from .._errors import BufferMismatch
+from ..protocols.connection import Head, Message, Release
 from ..protocols.frames import RAW
 from .connection import ConnectionDriver
+from .copying import copy, snapshot
+from .views import size_of, whole_bytes
+
+_WRITE_GRACE = 1.0  # how long a cancelled `receive_into` lets writes that are under way finish
 
 
 class ChannelDriver:
-    """The compiled part of one `Channel`. That has the errors, and all that is less common."""
+    """Sends and receives for one `Channel`, which says why when either has come to an end."""
 
     def __init__(self, driver: ConnectionDriver, number: int) -> None:
         self._driver, self._core, self.number = driver, driver.core, number
         self.waiters = driver.add_channel(number)
         self._slice, self._task = driver.runtime.time_slice, driver.runtime.current_task
+        self._clock = driver.runtime.clock
 
     def needs_checkpoint(self) -> bool:
         """Whether a call would be cancelled, or is due to yield."""
         return self._task.may_be_cancelled() or self._slice.is_over()
+
+    # Sending
 
     def send_at_once(self, data: bytes) -> bool:
         """The whole of `send`, where that would neither wait nor yield."""
         return not self.needs_checkpoint() and self.try_send(data, RAW)
 
     def try_send(self, data: bytes, kind: int) -> bool:
-        """Commit a message, unless others wait or there is no room."""
-        if self.waiters.senders.first is not None:
-            return False
-        if not self._core.try_send(self.number, data, kind, 0):
+        """Commit a message and have it written, unless others wait or there is no room."""
+        if not self.try_commit(data, kind):
             return False
         self._driver.on_queued(len(data))
         return True
 
+    def try_commit(self, data: bytes, kind: int) -> bool:
+        is_first = self.waiters.senders.first is None
+        return is_first and self._core.try_send(self.number, data, kind, 0)
+
+    async def send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int) -> bool:
+        """Wait for room, and commit. With no tag, what the caller may change is copied first.
+
+        False means that the channel takes no more.
+        """
+        parts = data if isinstance(data, list) else [memoryview(data)]
+        size, senders = size_of(parts), self.waiters.senders
+        self._driver.codec.check_size(size)
+        task = senders.add(self._task.get())
+        try:
+            if not await self.wait_for_room(task, size):
+                return False
+            if size <= self._core.max_inline:
+                data = b"".join(parts)
+            elif not tag and isinstance(data, list):
+                data = await snapshot(parts)
+                if len(data) == 1 and (whole := whole_bytes(data[0])):
+                    data = whole
+            while not self._core.try_send(self.number, data, kind, tag):
+                if not await self.wait_for_room(task, size):
+                    return False
+        finally:
+            senders.leave(task)
+        self._driver.on_queued(size)
+        return True
+
+    async def wait_for_room(self, task: Task, size: int) -> bool:
+        """For one of the `senders`. False means that the channel takes no more."""
+        senders = self.waiters.senders
+        while not (senders.first is task and self._core.has_room(self.number, size)):
+            if not self._core.is_sending(self.number):
+                return False
+            if senders.first is not task or not self._driver.poll(False):
+                await senders.sleep(task)
+                self._slice.renew()
+            elif self._slice.is_over():
+                await self._slice.checkpoint()
+        return True
+
+    # Receiving
+
     def poll(self) -> Message | None:
-        """Read and spin for the next message, unless others wait."""
+        """Take the next message, if that needs no other task and none waits for one."""
         if self.waiters.receivers.first is not None:
             return None
         message = self.try_receive(None)
-        while message is None and self._driver.poll():
+        while message is None and self._core.is_receiving(self.number) and self._driver.poll():
             message = self.try_receive(None)
             if self._slice.is_over():
                 break
@@ -52,7 +108,7 @@ class ChannelDriver:
         return message
 
     async def receive_in_turn(self) -> Message | None:
-        """Wait for the next message. None means that no more will come."""
+        """Wait for the next message, after `poll`. None means that no more will come."""
         receivers = self.waiters.receivers
         task = receivers.add(self._task.get())
         try:
@@ -60,27 +116,78 @@ class ChannelDriver:
                 await receivers.wait_turn(task)
                 self._slice.renew()
             while (message := self.try_receive(None)) is None:
-                if not await self.wait_for_input(task):
+                if not self._core.is_receiving(self.number):
                     break
+                if self._core.unread(self.number):  # a large one is crossing
+                    await self._read_or_sleep(task)
+                else:
+                    self._core.watch_input(self.number)
+                    await receivers.sleep(task)
+                    self._slice.renew()
             return message
         finally:
             receivers.leave(task)
 
-    async def wait_for_input(self, task: Task) -> bool:
-        """For the first receiver, which reads a large message itself while it keeps coming.
-
-        False means that no more will come.
-        """
-        if not self._core.unread(self.number):
-            if not self._core.watch_input(self.number):
-                return False
-        elif self._driver.poll():
-            if self._slice.is_over():
-                await self._slice.checkpoint()
-            return True
-        if (rail := self._driver.rail_to_await()) is not None:
-            await rail.read_when_ready(self.waiters.receivers)
-        else:
+    async def _read_or_sleep(self, task: Task) -> None:
+        if not self._driver.poll():
+            self._core.watch_input(self.number)
             await self.waiters.receivers.sleep(task)
-        self._slice.renew()
-        return True
+            self._slice.renew()
+        elif self._slice.is_over():
+            await self._slice.checkpoint()
+
+    async def receive_into(self, view: memoryview) -> int | None:
+        """Return the size of the next message, now in `view`. None means that no more will come."""
+        receivers = self.waiters.receivers
+        task = receivers.add(self._task.get())
+        try:
+            if receivers.first is not task:
+                await receivers.wait_turn(task)
+            try:
+                return await self._fill(task, view)
+            finally:
+                if (step := self._release_buffer(False)) is not Release.DONE:
+                    await self._move_out_of_buffer(step)
+        finally:
+            receivers.leave(task)
+
+    async def _fill(self, task: Task, view: memoryview) -> int | None:
+        while True:
+            if head := self._core.peek(self.number):
+                _check_fit(head, len(view))
+                if head.data is not None:
+                    await copy(view, memoryview(head.data))
+            if self.try_receive(view) is not None:
+                assert head
+                return head.size
+            if not self._core.is_receiving(self.number):
+                return None
+            await self._read_or_sleep(task)
+
+    def _release_buffer(self, force: bool) -> Release:
+        step = self._core.release_buffer(self.number, self._clock.now(), force=force)
+        if step is Release.AGAIN or self._core.has_urgent:
+            self._driver.flush()
+        return step
+
+    def _is_returned(self) -> bool:
+        return self._release_buffer(False) is not Release.LENT
+
+    async def _move_out_of_buffer(self, step: Release) -> None:
+        """Move whatever has landed in the caller's buffer, and not been received, out of it."""
+        try:
+            if step is Release.LENT:
+                # To end a loan while the peer writes to it would break the queue pair.
+                with trio.move_on_after(_WRITE_GRACE, shield=True):
+                    await self.waiters.until(self._is_returned)
+        finally:  # Ctrl-C passes a shield
+            while step is not Release.DONE:
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                step = self._release_buffer(True)
+
+
+def _check_fit(head: Head, room: int) -> None:
+    if head.packed:
+        raise BufferMismatch("the next message is an object, not a buffer. Use receive.")
+    if head.size > room:
+        raise BufferMismatch(f"the next message has {head.size} bytes, and the buffer holds {room}")

@@ -1,7 +1,7 @@
 cimport messenger.protocols.connection.core as core_module
 
 from .._runtime.primitives cimport Clock
-from .._runtime.scheduling cimport Spinner
+from .._runtime.scheduling cimport Spinner, TimeSlice
 from .rail cimport RailDriver
 from .waiters cimport Waiters
 
@@ -18,6 +18,7 @@ cdef class ConnectionDriver:
     cdef dict[object, Waiters] _waiters
     cdef Clock _clock
     cdef Spinner _spinner
+    cdef TimeSlice _slice
     cdef list _dropped
     cdef set _scopes
     cdef object _on_event
@@ -30,5 +31,4 @@ cdef class ConnectionDriver:
     cpdef flush_soon(self)
     cpdef flush(self)
     cdef _send_records(self)
-    cpdef bint poll(self)
-    cpdef RailDriver rail_to_await(self)
+    cpdef bint poll(self, bint spin=*)

@@ -100,7 +100,7 @@ class ConnectionDriver:
         self._scopes: set[trio.CancelScope] = set()
         self._deadline = math.inf
         self._failures = 0
-        self._clock, self._spinner = runtime.clock, runtime.spinner
+        self._clock, self._spinner, self._slice = runtime.clock, runtime.spinner, runtime.time_slice
 
     def add_channel(self, channel: int) -> Waiters:
         """Give a new channel somewhere to wait."""
@@ -254,23 +254,27 @@ class ConnectionDriver:
 
     # Input
 
-    def poll(self) -> bool:
-        """A task is about to wait for input. Write what is queued, and say if anything comes."""
+    def poll(self, spin: bool = True) -> bool:
+        """A task is about to wait for input. Write what is queued, and say if anything comes.
+
+        It waits only while no other task is ready, and gives up once one is about to be.
+        """
         self._corked = False
-        if self.flush_is_due:
+        if self.flush_is_due or self.core.has_urgent:
             self.flush()
             if self.core.reason:
                 return True
-        is_drained = len(self._carriers) == 1 and self._carriers[0].is_drained
-        if is_drained and not self._spinner.run_queue.is_empty():
-            return False  # a read would likely find nothing, and other tasks wait
-        return self.read_carriers() or self._spinner.spin(self.read_carriers)
-
-    def rail_to_await(self) -> RailDriver | None:
-        """The one for which a receiver had best wait itself. With many tasks, the `Poller` wins."""
-        if len(self._carriers) == 1 and self._carriers[0].can_be_awaited():
-            return self._carriers[0] if self._spinner.run_queue.is_empty() else None
-        return None
+        run_queue = self._spinner.run_queue
+        if not self._carriers or not run_queue.is_empty():
+            is_drained = len(self._carriers) == 1 and self._carriers[0].is_drained
+            return not is_drained and self.read_carriers()
+        if self.read_carriers():
+            return True
+        for rail in self._carriers:
+            rail.rearm()
+        if spin and self._spinner.spin(self.read_carriers):
+            return True
+        return self._slice.block(run_queue) and self.read_carriers()
 
     def read_carriers(self) -> bool:
         for rail in self._carriers:

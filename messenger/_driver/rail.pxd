@@ -21,7 +21,7 @@ cdef class RailDriver:
     cdef WaitQueue _writer
     cdef Py_ssize_t _size
     cdef SocketIO _socket
-    cdef bint _lingers, _has_ring, _blocked, _awaited, _open
+    cdef bint _lingers, _has_ring, _blocked, _open
 
     cpdef queue(self, list parts, tag=*, write=*)
     cpdef transmit(self)
@@ -29,6 +29,6 @@ cdef class RailDriver:
     @cython.locals(sent=Py_ssize_t)
     cdef bint _send_parts(self)
     cdef bint _send_encryption(self)
-    cpdef bint can_be_awaited(self)
+    cpdef rearm(self)
     @cython.locals(count=Py_ssize_t)
     cpdef Py_ssize_t read(self)

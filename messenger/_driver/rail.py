@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import trio
-from trio.lowlevel import notify_closing, wait_readable
 
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import WaitQueue
@@ -63,7 +61,7 @@ class RailDriver:
         self._encryption: Encryption | None = None
         self._size = 0  # of the parts
         self._tags: set[int] = set()
-        self._blocked = self._awaited = False
+        self._blocked = False
         self._writer: WaitQueue | None = None
         self._open = True
         self.is_drained = False
@@ -222,32 +220,10 @@ class RailDriver:
                 await trio.lowlevel.checkpoint()  # `read` will meet it too
             self._on_readable()
 
-    def can_be_awaited(self) -> bool:
-        return self._socket is not None and self._open and not self._awaited
-
-    async def read_when_ready(self, queue: WaitQueue) -> None:
-        """Wait in the `Poller`'s place, as the first of a queue, and then read.
-
-        That spares a pass of the scheduler between a message and its receiver.
-        """
-        poller, socket = self._runtime.poller, self._socket
-        assert poller and socket
-        try:
-            self._awaited, queue.interrupt = True, self._interrupt
-            poller.pause(socket.fd)
-            await wait_readable(socket.fd)
-        except trio.ClosedResourceError:
-            return
-        finally:
-            self._awaited, queue.interrupt = False, None
-            if self._open:
-                poller.resume(socket.fd)
-        self._on_readable()
-
-    def _interrupt(self) -> None:
-        # A forked child shares trio's epoll set, and must leave it alone.
-        if self._awaited and self._open and self._socket and os.getpid() == self._runtime.pid:
-            notify_closing(self._socket.fd)
+    def rearm(self) -> None:
+        """The caller has read all that had come, and is about to wait for any descriptor."""
+        if self._socket is None and not self._blocked:
+            self.link.rearm()
 
     def _on_readable(self) -> None:
         """Stop at the first messages. Any more would leave the cache before they were received."""
@@ -273,7 +249,6 @@ class RailDriver:
         self.link.close()
 
     def _retire(self) -> None:
-        self._interrupt()
         self._runtime.rail_count -= self._open
         self._open = False
         self._discard_unsent()

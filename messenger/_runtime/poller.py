@@ -35,14 +35,6 @@ class Poller:
             except FileNotFoundError:
                 pass  # `add` failed
 
-    def pause(self, fd: int) -> None:
-        """Another task is to wait for it."""
-        self._epoll.modify(fd, 0)
-
-    def resume(self, fd: int) -> None:
-        if not self._epoll.closed:
-            self._epoll.modify(fd, select.EPOLLIN)
-
     async def run(self) -> None:
         with self._epoll:
             fd = self._epoll.fileno()

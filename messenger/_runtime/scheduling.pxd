@@ -13,6 +13,7 @@ cdef class TimeSlice:
 
     cpdef bint is_over(self)
     cpdef renew(self)
+    cpdef bint block(self, RunQueue run_queue)
 
 
 cdef class Spinner:
@@ -21,7 +22,6 @@ cdef class Spinner:
     cdef Py_ssize_t _skips, _misses
     cdef public RunQueue run_queue
 
-    cpdef bint is_worth_trying(self)
     @cython.locals(now=double, found=bint)
     cpdef bint spin(self, poll)
 

@@ -1,8 +1,8 @@
 """When to yield to other tasks, when to spin, and when to write.
 
 A trip through trio's scheduler costs several times what a small message does. So every call checks
-for cancellation, but yields only once a time slice is used up; and a task that must wait first
-polls for a moment, as long as that keeps paying.
+for cancellation, but yields only once a time slice is used up. A task that must wait, while no
+other is ready, first polls for a moment if that keeps paying, and then blocks in trio's place.
 """
 
 from __future__ import annotations
@@ -57,6 +57,13 @@ class TimeSlice:
         """The caller has just been through the scheduler."""
         self.ends = self._clock.now() + _SLICE
 
+    def block(self, run_queue: RunQueue) -> bool:
+        """As `RunQueue.block`. That holds up no task, so its time is not counted."""
+        began = self._clock.now()
+        has_io = run_queue.block()
+        self.ends += self._clock.now() - began
+        return has_io
+
 
 class Spinner:
     """Polls on behalf of a task that is about to sleep, while no other task is ready to run."""
@@ -67,12 +74,9 @@ class Spinner:
         self._saved, self._resume = _MAX_SAVED, 0.0
         self.run_queue = RunQueue()
 
-    def is_worth_trying(self) -> bool:
-        return self._limit > 0 and self.run_queue.is_empty()
-
     def spin(self, poll: Callable[[], bool]) -> bool:
         """Call `poll` until it finds something, or for as long as is worth it."""
-        if self._skips or not self.is_worth_trying():
+        if self._skips or not (self._limit > 0 and self.run_queue.is_empty()):
             self._skips -= self._skips > 0
             return False
         clock, found = self._clock, False

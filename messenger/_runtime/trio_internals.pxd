@@ -1,6 +1,8 @@
 cimport cython
 
-from .primitives cimport Slot
+from .primitives cimport Clock, Slot
+
+cdef double _MAX_BLOCK
 
 
 cdef class CurrentTask:
@@ -16,9 +18,14 @@ cdef class CurrentTask:
 
 cdef class RunQueue:
     cdef object _frame, _later, _batch, _step, _io
+    cdef object _instruments, _idle_waiters, _next_deadline
     cdef CurrentTask _task
+    cdef Clock _clock
+    cdef bint _can_block
 
     cpdef bint has_io(self)
+    @cython.locals(seconds=double)
+    cpdef bint block(self)
     cpdef bint is_empty(self)
     cdef _read_batch(self, task)
 

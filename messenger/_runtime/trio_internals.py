@@ -16,6 +16,8 @@ from trio.lowlevel import Abort, Task, reschedule, wait_task_rescheduled
 
 from .primitives import Clock, Slot
 
+_MAX_BLOCK = 0.01  # so that an idle process is found waiting in trio, where people look
+
 
 class CurrentTask:
     """Answers for whichever task is running, far more quickly than trio. Make it in a task."""
@@ -78,11 +80,16 @@ class RunQueue:
         self._frame, self._io = frame, select.poll()
         self._batch: list[object] = []
         self._step: object = None
-        self._task = CurrentTask()
+        self._task, self._clock = CurrentTask(), trio_clock()
+        self._can_block = False
         try:
-            self._later = task._runner.runq
-            self._io.register(task._runner.io_manager._epoll, select.POLLIN)
+            runner = task._runner
+            self._later, self._instruments = runner.runq, runner.instruments.data
+            self._idle_waiters = runner.waiting_for_idle
+            self._next_deadline = runner.deadlines.next_deadline
+            self._io.register(runner.io_manager._epoll, select.POLLIN)
             self._read_batch(task)
+            self._can_block = not runner.is_guest and _is_real(runner.clock)
         except (AttributeError, KeyError):
             self._later = [None]
 
@@ -103,6 +110,18 @@ class RunQueue:
     def has_io(self) -> bool:
         """Whether a descriptor that some task waits for is ready. This takes a system call."""
         return bool(self._io.poll(0))
+
+    def block(self) -> bool:
+        """Do as trio would if this task slept, without leaving it. Return whether `has_io`.
+
+        It does not where trio has more to do than wait: for a host loop, a mock clock, an
+        instrument or `wait_all_tasks_blocked`.
+        """
+        is_watched = not self._can_block or self._idle_waiters or len(self._instruments) > 1
+        if is_watched or not self.is_empty():
+            return False
+        seconds = min(self._next_deadline() - self._clock.now(), _MAX_BLOCK)
+        return seconds > 0 and bool(self._io.poll(seconds * 1000))
 
 
 def _abort(_: object) -> Abort:
@@ -156,12 +175,16 @@ def end_sleep(task: Task, token: object) -> bool:
     return True
 
 
+def _is_real(clock: object) -> bool:
+    library: Any = trio
+    return type(clock) is library._core._run.SystemClock
+
+
 def trio_clock() -> Clock:
     """Make one that reads as `trio.current_time` does."""
-    library: Any = trio
     clock: Any = trio.lowlevel.current_clock()
     try:
-        if type(clock) is library._core._run.SystemClock:
+        if _is_real(clock):
             return Clock(time.perf_counter, clock.offset)
     except AttributeError:
         pass

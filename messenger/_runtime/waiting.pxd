@@ -2,7 +2,7 @@ from .trio_internals cimport Sleep, end_sleep
 
 
 cdef class WaitQueue:
-    cdef public object first, interrupt
+    cdef public object first
     cdef object _others
 
     cpdef join(self)

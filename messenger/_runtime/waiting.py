@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable
 
 from trio.lowlevel import Task, current_task
 
@@ -15,8 +14,6 @@ class WaitQueue:
 
     def __init__(self) -> None:
         self.first: Task | None = None
-        self.interrupt: Callable[[], None] | None = None
-        """What wakes the first, while it waits somewhere else."""
         self._others: OrderedDict[Task, None] = OrderedDict()
 
     def join(self) -> Task:
@@ -49,9 +46,5 @@ class WaitQueue:
         return Sleep(task, self)
 
     def wake(self) -> None:
-        if (
-            self.first is not None
-            and not end_sleep(self.first, self)
-            and self.interrupt is not None
-        ):
-            self.interrupt()
+        if self.first is not None:
+            end_sleep(self.first, self)

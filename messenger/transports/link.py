@@ -66,6 +66,12 @@ class Link(ABC):
     async def wait_readable(self) -> None:
         """Return when `receive_into` may have bytes or an error. It may return for nothing."""
 
+    def rearm(self) -> None:  # noqa: B027
+        """Another task has read the bytes, so let only new ones end `wait_readable`.
+
+        No task may be in `wait_writable`.
+        """
+
     @abstractmethod
     async def wait_writable(self) -> None:
         """Return when `send` or `write` may take more or fail. It may return for nothing."""

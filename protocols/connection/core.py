@@ -46,7 +46,7 @@ from .reader import RecordReader
 from .reassembly import Reassembly
 from .scheduler import Scheduler, SentSegments
 from .sequence import MAX_HELD, Sequencer
-from .states import CONNECTION, ConnectionState, ReceiveState, Trigger, advance
+from .states import CONNECTION, ConnectionState, Trigger, advance
 
 CLOSED = Reason("closed", "the connection was closed")
 _TICK = 0.02
@@ -89,7 +89,7 @@ class ConnectionCore:
         """Whether a rail could ever carry payload, to a peer that had its end of the connection."""
         self.deadline = math.inf
         self.has_urgent = False
-        """Whether receiving has queued credit or a grant, for which the peer may be waiting."""
+        """Whether a call has queued credit, a grant or a request for credit, which must not wait."""
 
         self._timeouts, self._scratch, self._dialler = timeouts, scratch, dialler
         # A dialler that was cancelled in its handshake must leave the listener nothing to accept.
@@ -145,7 +145,14 @@ class ConnectionCore:
 
     def has_room(self, channel: int, size: int) -> bool:
         """Whether `try_send` would commit that many bytes. If not, wait for `ChannelReady`."""
-        return self._held[channel].outbound.has_room(size)
+        has_room = self._held[channel].outbound.has_room(size)
+        if self._urgent:
+            self.has_urgent = True
+        return has_room
+
+    def is_sending(self, channel: int) -> bool:
+        """Whether it takes messages, now or once it has room."""
+        return self._held[channel].outbound.is_open()
 
     def try_receive(self, channel: int, into: memoryview | None) -> Message | None:
         """Take the next message, if it is whole. Then look at `has_urgent`.
@@ -211,11 +218,13 @@ class ConnectionCore:
     def channel_status(self, channel: int) -> ChannelStatus:
         return self._held[channel].status()
 
-    def watch_input(self, channel: int) -> bool:
-        """Give `ChannelReady` for the next message. False means that no more will come."""
-        held = self._held[channel]
-        held.awaited = True
-        return held.inbound.state is ReceiveState.OPEN
+    def is_receiving(self, channel: int) -> bool:
+        """Whether `try_receive` may yet give a message."""
+        return self._held[channel].inbound.has_more()
+
+    def watch_input(self, channel: int) -> None:
+        """Give `ChannelReady` for the next message."""
+        self._held[channel].awaited = True
 
     def watch_acknowledgements(self, channel: int) -> None:
         """From now on, give `ChannelReady` when the peer acknowledges its messages."""

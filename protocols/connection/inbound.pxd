@@ -31,6 +31,7 @@ cdef class Inbound:
     cdef Incoming _borrower
 
     cdef long long _consumed(self)
+    cpdef bint has_more(self)
     cdef bint _admit(self, long long cost)
     cpdef on_message(self, bytes data, int kind)
     cpdef on_batch(self, batch, int kind)

@@ -103,6 +103,9 @@ class Inbound:
     def finished(self) -> bool:
         return self.state is not _OPEN and not self._unfinished and not self._granted
 
+    def has_more(self) -> bool:
+        return self.state is _OPEN or bool(self.inbox)
+
     # From the peer
 
     def _admit(self, cost: int) -> bool:

@@ -57,6 +57,7 @@ cdef class Outbound:
     cdef long long _window, _max_inline, _max_size, _consumed, _wanted
     cdef long long _batch_cost, _framed, _final_acknowledged
 
+    cpdef bint is_open(self)
     cpdef bint has_frames(self)
     @cython.locals(size=Py_ssize_t)
     cpdef bint commit(self, message, int kind, tag, PushPolicy push)

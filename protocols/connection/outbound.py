@@ -193,6 +193,9 @@ class Outbound:
             return False
         return self.stop_reason is not None or self.delivered == self._framed
 
+    def is_open(self) -> bool:
+        return self.state is _OPEN
+
     def has_frames(self) -> bool:
         """Whether any may go now."""
         if not self._frames:

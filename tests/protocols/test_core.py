@@ -94,7 +94,8 @@ def test_only_a_receiver_that_sleeps_is_woken_for_a_message():
     a, b = opened()
     for watching in False, True, False:
         b.events.clear()
-        assert not watching or b.core.watch_input(1)
+        if watching:
+            b.core.watch_input(1)
         a.core.try_send(1, b"message", RAW, 0)
         settle(a, b)
         assert bool(b.seen(ChannelReady)) == watching

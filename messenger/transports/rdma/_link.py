@@ -176,6 +176,12 @@ class RdmaLink(Link):
                 if self._parked:
                     self._parked.unpark_all()
 
+    def rearm(self) -> None:
+        if self._watching and self._pointer is not None:
+            _woken(self._pointer)
+            if _ready_or_arm(self._pointer, False):  # so it may not be armed
+                self.wake()
+
     def wake(self) -> None:
         # A forked child shares its parent's epoll set, and must leave it alone.
         if self._watching and os.getpid() == self._pid:
