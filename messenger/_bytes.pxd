@@ -44,6 +44,7 @@ cdef class ValueLimits:
     cdef type _extension
 
     cpdef int measure(self, value) noexcept
+    cpdef bint is_plain_msgpack(self, bytes data)
 
 
 cpdef bytes frame_head(int kind, int64_t channel, Py_ssize_t size)

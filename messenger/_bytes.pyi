@@ -65,6 +65,9 @@ class ValueLimits:
         A plain value is all of msgpack's own types, and has no tuple as a key.
         """
 
+    def is_plain_msgpack(self, data: bytes) -> bool:
+        """Whether it is well formed, is within the depth and elements, and has no extension."""
+
 def frame_head(kind: int, channel: int, size: int) -> bytes: ...
 def batch_frame(kind: int, channel: int, batch: list[bytes]) -> bytes:
     """Make a frame whose payload is a msgpack array of these."""

@@ -12,7 +12,7 @@ from cpython.buffer cimport (
     PyBuffer_Release,
     PyObject_GetBuffer,
 )
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.ref cimport PyObject
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t, uintptr_t
@@ -35,7 +35,10 @@ cdef extern from "bytes.h" nogil:
     uint32_t msgr_crc32c_portable(uint32_t crc, const void *data, size_t size)
     ssize_t msgr_socket_send(int fd, iovec *parts, size_t count, size_t size)
     ssize_t msgr_socket_receive(int fd, void *buffer, size_t size)
-    int msgr_msgpack_check(const void *data, size_t size, size_t max_depth, size_t max_elements)
+    ctypedef bint flag "bool"
+    int msgr_msgpack_check(
+        const void *data, size_t size, size_t max_depth, size_t max_elements, flag *has_extension
+    )
 
 cdef extern from "values.h":
     struct msgr_budget:
@@ -325,16 +328,18 @@ cdef class SocketIO:
 # Values
 
 
-def check_msgpack(bytes data not None, size_t max_depth, size_t max_elements, /):
-    cdef const char *start = data
-    cdef size_t size = len(data)
-    cdef int error
+cdef int walk(bytes data, size_t depth, size_t elements, flag *has_extension) noexcept:
+    cdef const char *start = PyBytes_AS_STRING(data)
+    cdef size_t size = PyBytes_GET_SIZE(data)
     if size < LONG_ENOUGH_TO_SHARE:
-        error = msgr_msgpack_check(start, size, max_depth, max_elements)
-    else:
-        with nogil:
-            error = msgr_msgpack_check(start, size, max_depth, max_elements)
-    return -error
+        return -msgr_msgpack_check(start, size, depth, elements, has_extension)
+    with nogil:
+        return -msgr_msgpack_check(start, size, depth, elements, has_extension)
+
+
+def check_msgpack(bytes data not None, size_t max_depth, size_t max_elements, /):
+    cdef flag has_extension = False
+    return walk(data, max_depth, max_elements, &has_extension)
 
 
 @cython.final
@@ -349,3 +354,9 @@ cdef class ValueLimits:
         left.extension, left.plain = <PyObject *>self._extension, True
         cdef int error = msgr_measure(value, self._depth, &left)
         return -error if error else -1 if left.plain else 0
+
+    cpdef bint is_plain_msgpack(self, bytes data):
+        cdef flag has_extension = False
+        if data is None or walk(data, self._depth, self._elements, &has_extension):
+            return False
+        return not has_extension

@@ -36,24 +36,25 @@ HELD: Final = 5  # an id with which to fetch a large result
 RESULT_ID = struct.Struct("<Q")
 
 _MAX_ERROR_SIZE = 16 << 10
+_REQUEST_SIZE, _unpack_request = REQUEST.size, REQUEST.unpack_from
+_ANSWER_SIZE, _unpack_answer = ANSWER.size, ANSWER.unpack_from
 
 
 def parse_request(message: object) -> tuple[int, int, float, bytes]:
-    if type(message) is not bytes or len(message) < REQUEST.size:
+    if type(message) is not bytes or len(message) < _REQUEST_SIZE:
         raise ProtocolError("the peer sent a malformed request")
-    kind, number, seconds = REQUEST.unpack_from(message)
-    return kind, number, seconds if seconds > 0 else 0.0, message[REQUEST.size :]  # NaN too
+    kind, number, seconds = _unpack_request(message)
+    return kind, number, seconds if seconds > 0 else 0.0, message[_REQUEST_SIZE:]  # NaN too
 
 
 def parse_answer(message: object) -> tuple[int, int, bytes]:
-    if type(message) is not bytes or len(message) < ANSWER.size:
+    if type(message) is not bytes or len(message) < _ANSWER_SIZE:
         raise ProtocolError("the peer sent a malformed answer")
-    kind, number = ANSWER.unpack_from(message)
-    if not RESULT <= kind <= HELD or (
-        kind == HELD and len(message) != ANSWER.size + RESULT_ID.size
-    ):
+    kind, number = _unpack_answer(message)
+    body = message[_ANSWER_SIZE:]
+    if not RESULT <= kind <= HELD or (kind == HELD and len(body) != RESULT_ID.size):
         raise ProtocolError(f"the peer sent a malformed answer of kind {kind}")
-    return kind, number, message[ANSWER.size :]
+    return kind, number, body
 
 
 def parse_invocation(body: object) -> tuple[str, list[Any], dict[str, Any]]:

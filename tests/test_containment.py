@@ -220,7 +220,7 @@ async def test_ctrl_c_is_held_back_in_the_layers_and_not_in_their_handlers(fabri
 
 async def pack_after_failing():
     codec = Codec(replace(HELLO, max_message_size=1 << 30))
-    value, limits = ["x" * (100 * MIB)], resource.getrlimit(resource.RLIMIT_AS)
+    value, limits = ["x" * (100 * MIB), bytearray()], resource.getrlimit(resource.RLIMIT_AS)
     for pack in frames.pack, codec.encode:  # all connections share the first
         pages = await trio.Path("/proc/self/statm").read_text()
         used = int(pages.split()[0]) * resource.getpagesize()
@@ -228,12 +228,12 @@ async def pack_after_failing():
         resource.setrlimit(resource.RLIMIT_AS, (used + 250 * MIB, limits[1]))
         with pytest.raises(MemoryError):
             pack(value)
-    return [len(frames.pack([5])), len(codec.encode([5])[0])]
+    return [len(frames.pack([5])), len(codec.encode([bytearray()])[0])]
 
 
 def test_a_packer_that_finds_no_memory_keeps_nothing_of_that_message():
     fresh = Process().start(pack_after_failing)  # whose heap has no room to spare
-    assert fresh.result() == [2, 2]
+    assert fresh.result() == [2, 3]
 
 
 @pytest.mark.parametrize("what", ["x", "ab"])

@@ -24,7 +24,8 @@ static const struct format formats[32] = {
 	{ 2, 0, 2 }, { 4, 0, 2 },                                               /* map */
 };
 
-int msgr_msgpack_check(const void *data, size_t size, size_t max_depth, size_t max_elements)
+int msgr_msgpack_check(const void *data, size_t size, size_t max_depth, size_t max_elements,
+		       bool *has_extension)
 {
 	const uint8_t *bytes = data;
 	uint64_t awaited[DEEPEST + 1], elements = 0;
@@ -46,6 +47,7 @@ int msgr_msgpack_check(const void *data, size_t size, size_t max_depth, size_t m
 			count = tag & 0x1f;
 		} else if (tag >= 0xc0 && tag < 0xe0) {
 			format = formats[tag - 0xc0];
+			*has_extension |= (tag >= 0xc7 && tag <= 0xc9) || (tag >= 0xd4 && tag <= 0xd8);
 		}
 		if (size - at < (size_t)format.count_size + format.fixed)
 			return -EBADMSG;

@@ -121,7 +121,7 @@ class Channel(trio.abc.Channel[Any]):
         Leave the buffer alone until the event that this returns is set. That happens when the
         peer holds the message, or the channel has broken: `flush` tells which.
         """
-        if self._end.needs_checkpoint():
+        if is_due := self._end.needs_checkpoint():
             await checkpoint_if_cancelled()
         if not isinstance(buffer, Buffer):
             raise EncodeError("send_from needs a buffer from Messenger.allocate. Use send instead.")
@@ -135,7 +135,8 @@ class Channel(trio.abc.Channel[Any]):
             await self._send_in_turn([view], RAW, tag)
             if size <= self._core.max_inline:
                 regions.end_send(tag)
-            await self._slice.yield_if_over()
+            if is_due:
+                await self._slice.yield_if_over()
         except BaseException as error:
             view.release()
             self._contain(error)

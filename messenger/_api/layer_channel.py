@@ -129,7 +129,7 @@ class LayerChannel:
     def poll(self) -> bool:
         """Read and spin for input, if no other task would be held up. Say if any came."""
         try:
-            if not self._slice.is_over() and self._spinner.run_queue.is_empty():
+            if self._spinner.run_queue.is_empty() and not self._driver.must_yield():
                 return self._driver.poll()
             self._driver.uncork()
         except Exception as error:

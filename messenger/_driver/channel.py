@@ -30,7 +30,7 @@ class ChannelDriver:
 
     def needs_checkpoint(self) -> bool:
         """Whether a call would be cancelled, or is due to yield."""
-        return self._task.may_be_cancelled() or self._slice.is_over()
+        return self._task.may_be_cancelled() or self._driver.must_yield()
 
     # Sending
 
@@ -84,7 +84,7 @@ class ChannelDriver:
             if senders.first is not task or not self._driver.poll(False):
                 await senders.sleep(task)
                 self._slice.renew()
-            elif self._slice.is_over():
+            elif self._driver.must_yield():
                 await self._slice.checkpoint()
         return True
 
@@ -97,7 +97,7 @@ class ChannelDriver:
         message = self.try_receive(None)
         while message is None and self._core.is_receiving(self.number) and self._driver.poll():
             message = self.try_receive(None)
-            if self._slice.is_over():
+            if self._driver.must_yield():
                 break
         return message
 
@@ -133,7 +133,7 @@ class ChannelDriver:
             self._core.watch_input(self.number)
             await self.waiters.receivers.sleep(task)
             self._slice.renew()
-        elif self._slice.is_over():
+        elif self._driver.must_yield():
             await self._slice.checkpoint()
 
     async def receive_into(self, view: memoryview) -> int | None:

@@ -1,12 +1,14 @@
 from .._bytes cimport ValueLimits
 
+cdef object _pack_plain, _unpack_plain, PACKED
+cdef int _PLAIN
+
 
 cdef class Codec:
     cdef public object max_parts
     cdef object _max_size, _features, _packer
     cdef tuple _limits
-    cdef ValueLimits _budget
-    cdef Py_ssize_t _harmless
+    cdef ValueLimits _budget, _plain
 
     cpdef tuple encode(self, message)
     cdef bytes _packed(self, message)

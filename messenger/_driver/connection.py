@@ -270,11 +270,25 @@ class ConnectionDriver:
             return not is_drained and self.read_carriers()
         if self.read_carriers():
             return True
-        for rail in self._carriers:
-            rail.rearm()
+        self._rearm()
         if spin and self._spinner.spin(self.read_carriers):
             return True
         return self._slice.block(run_queue) and self.read_carriers()
+
+    def must_yield(self) -> bool:
+        """Whether the time slice is over. It begins anew if trio would find nothing to do."""
+        if not self._slice.is_over():
+            return False
+        if self._spinner.run_queue.is_empty():
+            self._rearm()
+            if self._spinner.run_queue.is_idle():
+                self._slice.renew()
+                return False
+        return True
+
+    def _rearm(self) -> None:
+        for rail in self._carriers:
+            rail.rearm()
 
     def read_carriers(self) -> bool:
         for rail in self._carriers:

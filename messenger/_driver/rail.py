@@ -221,7 +221,7 @@ class RailDriver:
             self._on_readable()
 
     def rearm(self) -> None:
-        """The caller has read all that had come, and is about to wait for any descriptor."""
+        """The caller is about to look for a ready descriptor, and has read this rail itself."""
         if self._socket is None and not self._blocked:
             self.link.rearm()
 

@@ -2,7 +2,7 @@ cimport cython
 
 from .primitives cimport Clock, Slot
 
-cdef double _MAX_BLOCK
+cdef double _MAX_BLOCK, inf
 
 
 cdef class CurrentTask:
@@ -26,6 +26,9 @@ cdef class RunQueue:
     cpdef bint has_io(self)
     @cython.locals(seconds=double)
     cpdef bint block(self)
+    cpdef bint is_idle(self)
+    @cython.locals(deadline=double)
+    cdef double _time_to_spare(self)
     cpdef bint is_empty(self)
     cdef _read_batch(self, task)
 

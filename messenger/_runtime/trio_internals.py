@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import select
 import sys
 import time
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 import trio
@@ -56,7 +56,7 @@ class CurrentTask:
         """As `trio.current_effective_deadline`."""
         if self.may_be_cancelled():
             return trio.current_effective_deadline()
-        status, deadline = self._status.get(self._variables["task"]), math.inf
+        status, deadline = self._status.get(self._variables["task"]), inf
         while status is not None:
             scope = self._scope.get(status)
             own = self._deadline.get(scope)
@@ -111,17 +111,25 @@ class RunQueue:
         """Whether a descriptor that some task waits for is ready. This takes a system call."""
         return bool(self._io.poll(0))
 
-    def block(self) -> bool:
-        """Do as trio would if this task slept, without leaving it. Return whether `has_io`.
+    def is_idle(self) -> bool:
+        """Whether trio would find nothing to do, were this task to yield."""
+        return self._time_to_spare() > 0 and not self.has_io()
 
-        It does not where trio has more to do than wait: for a host loop, a mock clock, an
-        instrument or `wait_all_tasks_blocked`.
+    def block(self) -> bool:
+        """Do as trio would if this task slept, without leaving it. Return whether `has_io`."""
+        seconds = min(self._time_to_spare(), _MAX_BLOCK)
+        return seconds > 0 and bool(self._io.poll(seconds * 1000))
+
+    def _time_to_spare(self) -> float:
+        """How long trio can do without this task's yielding, if no descriptor becomes ready.
+
+        A host loop, a mock clock, an instrument and `wait_all_tasks_blocked` each need every yield.
         """
         is_watched = not self._can_block or self._idle_waiters or len(self._instruments) > 1
         if is_watched or not self.is_empty():
-            return False
-        seconds = min(self._next_deadline() - self._clock.now(), _MAX_BLOCK)
-        return seconds > 0 and bool(self._io.poll(seconds * 1000))
+            return 0.0
+        deadline: float = self._next_deadline()
+        return deadline - self._clock.now()
 
 
 def _abort(_: object) -> Abort:
@@ -135,6 +143,7 @@ async def _sleep_publicly() -> None:
 def _sleep_request() -> object:
     library: Any = trio
     try:
+        library.lowlevel.Task._runner, library._core._run.Runner.reschedule  # noqa: B018
         return library._core._traps.WaitTaskRescheduled(_abort)
     except (AttributeError, TypeError):
         return None
@@ -171,7 +180,7 @@ def end_sleep(task: Task, token: object) -> bool:
     if _SLEEP_REQUEST is None:
         reschedule(task)
     else:
-        reschedule(task, None)  # type: ignore[arg-type]
+        task._runner.reschedule(task, None)  # type: ignore[arg-type]
     return True
 
 

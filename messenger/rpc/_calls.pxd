@@ -5,6 +5,7 @@ from ..protocols.rpc cimport parse_answer, parse_value
 from ._envelopes cimport EnvelopeQueue
 
 cdef object CALL, HELD, _pack_request, end_sleep
+cdef double inf
 
 
 cdef class PendingCall:

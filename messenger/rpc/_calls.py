@@ -6,7 +6,7 @@ left, so the client's count is never below the server's.
 
 from __future__ import annotations
 
-import math
+from math import inf
 from typing import Any, Final
 
 import trio
@@ -88,7 +88,7 @@ class CallTable:
         """Send it. If the result has a `task`, that must `Sleep` on it, and call `on_woken`."""
         channel = self._channel
         deadline = channel.current_task.effective_deadline()
-        seconds = deadline if deadline == math.inf else deadline - channel.clock.now()
+        seconds = deadline if deadline == inf else deadline - channel.clock.now()
         call = self._expect(deadline)
         try:
             self._envelopes.put(_pack_request(CALL, call.number, seconds) + body, self._woken > 0)
@@ -109,10 +109,10 @@ class CallTable:
         return parse_value(self._channel.decode(call.body))
 
     async def notify(self, body: bytes) -> None:
-        call = self._expect(math.inf)
+        call = self._expect(inf)
         call.is_wanted = False
         try:
-            await self._channel.public.send(_pack_request(NOTIFY, call.number, math.inf) + body)
+            await self._channel.public.send(_pack_request(NOTIFY, call.number, inf) + body)
         except BaseException as error:
             self._withdraw(call, error)
             raise

@@ -1,5 +1,7 @@
 cimport messenger._api.layer_channel as layer_channel
 
+cdef Py_ssize_t _HEAD_SIZE
+
 
 cdef class EnvelopeQueue:
     cdef public object backlog

@@ -11,10 +11,12 @@ from ..protocols.errors import MessengerError
 from ..protocols.frames import BLOCK
 from ..protocols.rpc import REQUEST
 
+_HEAD_SIZE = REQUEST.size
+
 
 def room_in(channel: LayerChannel) -> int:
     """The largest body that fits in an envelope."""
-    return channel.max_inline - REQUEST.size
+    return channel.max_inline - _HEAD_SIZE
 
 
 def detach(parts: list[memoryview]) -> list[memoryview]:

@@ -5,7 +5,7 @@ from ._envelopes cimport room_in
 from ._workers cimport Workers
 
 cdef int NOTIFY, STREAM
-cdef object RESULT, Call, run_plain
+cdef object RESULT, Call, copy_context, run_plain
 
 
 cdef class Job:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextvars
 import logging
 import traceback
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import TypeAlias
 
 import trio
@@ -65,9 +65,7 @@ class Runner:
         return method.kind == "plain" and self._around is None
 
     def run_inline(self, kind: int, call: Call, method: Method, channel: LayerChannel) -> Answer:
-        return _answer(
-            kind, contextvars.copy_context().run(run_plain, call, method.function), channel
-        )
+        return _answer(kind, copy_context().run(run_plain, call, method.function), channel)
 
     def cancel(self, job: Job) -> None:
         if job.scope:

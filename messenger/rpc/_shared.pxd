@@ -6,6 +6,7 @@ from ._runner cimport Job, Runner
 
 cdef int CALL, CANCEL, NOTIFY, _MAX_OPEN
 cdef object _pack_answer
+cdef double inf
 
 
 cdef class SharedServer:

@@ -7,7 +7,7 @@ It is always read, whatever its handlers are doing, so a cancellation is never s
 from __future__ import annotations
 
 import itertools
-import math
+from math import inf
 
 import trio
 
@@ -60,7 +60,7 @@ class SharedServer:
 
     def _begin(self, kind: int, number: int, seconds: float, body: bytes) -> None:
         runner, channel = self._runner, self._channel
-        deadline = seconds if seconds == math.inf else channel.clock.now() + seconds
+        deadline = seconds if seconds == inf else channel.clock.now() + seconds
         try:
             call, method = runner.prepare(kind, deadline, channel.decode(body))
             if not runner.runs_inline(kind, method):
