@@ -106,13 +106,16 @@ int msgr_cm_advance(struct msgr_link *link);
 /* Makes librdmacm let go of devices that are being removed. */
 void msgr_cm_sync(void);
 
+struct iovec;
+
 /*
  * The data path never blocks, and its failures are final. -ESHUTDOWN: the peer closed the link.
  * -ETIMEDOUT: retries ran out. -ECONNRESET: work was flushed, or iWARP's connection broke.
  * -EREMOTEIO: another bad completion. -EPROTO: the peer broke the rules of slots.
+ *
+ * Sending uses up `parts`, which hold `size` bytes in all.
  */
-ssize_t msgr_link_send(struct msgr_link *link, const void *head, size_t head_size,
-		       const void *body, size_t body_size);
+ssize_t msgr_link_send(struct msgr_link *link, struct iovec *parts, size_t size);
 
 struct msgr_room {
 	void *start;

@@ -14,6 +14,7 @@
  * - Errors are final, but bytes that arrived before one can still be read.
  */
 #include <string.h>
+#include <sys/uio.h>
 
 #include "rdma_private.h"
 
@@ -230,28 +231,34 @@ static bool can_send(struct msgr_link *link)
 	return link->credits && send_room(link);
 }
 
-ssize_t msgr_link_send(struct msgr_link *link, const void *head, size_t head_size,
-		       const void *body, size_t body_size)
+/* Copies `size` bytes from the front of `parts`, and returns what is left of them. */
+static struct iovec *gather(uint8_t *target, struct iovec *parts, size_t size)
 {
-	size_t total = head_size + body_size, done = 0;
+	while (size > parts->iov_len) {
+		memcpy(target, parts->iov_base, parts->iov_len);
+		target += parts->iov_len;
+		size -= parts++->iov_len;
+	}
+	memcpy(target, parts->iov_base, size);
+	*parts = (struct iovec){ (uint8_t *)parts->iov_base + size, parts->iov_len - size };
+	return parts;
+}
+
+ssize_t msgr_link_send(struct msgr_link *link, struct iovec *parts, size_t size)
+{
+	size_t done = 0;
 	struct chain chain;
 
 	if (link->generation != msgr_generation)
 		return -ECHILD;
 	progress(link);
 	chain.count = 0;
-	while (done < total && !link->error && can_send(link)) {
-		size_t size = MIN(total - done, send_room(link) - HEADER_SIZE);
-		size_t of_head = done < head_size ? MIN(size, head_size - done) : 0;
-		uint8_t *target = add_send(link, &chain, size, 0);
+	while (done < size && !link->error && can_send(link)) {
+		size_t piece = MIN(size - done, send_room(link) - HEADER_SIZE);
 
-		if (of_head)
-			memcpy(target, (const uint8_t *)head + done, of_head);
-		if (size > of_head)
-			memcpy(target + of_head, (const uint8_t *)body + (done + of_head - head_size),
-			       size - of_head);
+		parts = gather(add_send(link, &chain, piece, 0), parts, piece);
 		link->credits--;
-		done += size;
+		done += piece;
 		if (chain.count == BATCH)
 			post_chain(link, &chain);
 	}

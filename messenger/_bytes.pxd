@@ -1,5 +1,6 @@
 cimport cython
 from libc.stdint cimport int64_t, uint32_t
+from posix.uio cimport iovec
 
 
 @cython.final
@@ -29,13 +30,18 @@ cdef class FrameCursor:
     cpdef bytes payload(self)
 
 
-@cython.final
-cdef class SocketIO:
-    cdef public int fd
+cdef class LinkIO:
     cdef object _failure
 
+    cdef ssize_t _send(self, iovec *parts, size_t count, size_t size) noexcept nogil
+    cdef ssize_t _receive(self, void *buffer, size_t size) noexcept nogil
     cpdef Py_ssize_t send(self, list parts) except -1
     cpdef Py_ssize_t receive_into(self, buffer) except -1
+
+
+@cython.final
+cdef class SocketIO(LinkIO):
+    cdef public int fd
 
 
 @cython.final

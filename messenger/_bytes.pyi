@@ -41,17 +41,29 @@ class FrameCursor:
 
     def payload(self) -> bytes: ...
 
-class SocketIO:
-    """Moves bytes on a stream socket that it does not own. Each call gives 0 if it would block.
+_Failure: TypeAlias = Callable[[int, str], Exception]
+"""Makes the exception for an errno and what was being done."""
 
-    `failure` makes the exception for an errno and what was being done. The end is ESHUTDOWN.
+class LinkIO:
+    """Moves bytes on a link that it does not own. Each call gives 0 if it would block.
+
+    The stream's end is ESHUTDOWN, and a link that this end has closed is EBADF.
     """
 
-    fd: int
-
-    def __init__(self, fd: int, failure: Callable[[int, str], Exception]) -> None: ...
     def send(self, parts: list[_Body]) -> int: ...
     def receive_into(self, buffer: memoryview) -> int: ...
+
+class SocketIO(LinkIO):
+    fd: int
+
+    def __init__(self, fd: int, failure: _Failure) -> None: ...
+
+class RingIO(LinkIO):
+    """Takes the addresses of `msgr_link_send`, `msgr_link_receive` and their link."""
+
+    def __init__(self, send: int, receive: int, link: int, failure: _Failure) -> None: ...
+    def close(self) -> None:
+        """Before the link is freed."""
 
 class ValueLimits:
     """`largest` is the largest `bytes` that is plain, and `extension` is msgpack's `ExtType`."""

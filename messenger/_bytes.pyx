@@ -15,6 +15,7 @@ from cpython.buffer cimport (
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.mem cimport PyMem_RawFree, PyMem_RawMalloc
 from cpython.ref cimport PyObject
+from libc.errno cimport EBADF
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 from posix.mman cimport MADV_HUGEPAGE, madvise
@@ -279,13 +280,15 @@ def tune_malloc():
     PyMem_RawFree(PyMem_RawMalloc(MALLOC_KEEPS - (1 << 20)))
 
 
-# Sockets
+# Links
 
 
-@cython.final
-cdef class SocketIO:
-    def __cinit__(self, int fd, failure):
-        self.fd, self._failure = fd, failure
+cdef class LinkIO:
+    cdef ssize_t _send(self, iovec *parts, size_t count, size_t size) noexcept nogil:
+        return -EBADF
+
+    cdef ssize_t _receive(self, void *buffer, size_t size) noexcept nogil:
+        return -EBADF
 
     cpdef Py_ssize_t send(self, list parts) except -1:
         cdef Py_buffer[MAX_VECTOR] views
@@ -301,10 +304,10 @@ cdef class SocketIO:
                 if count == MAX_VECTOR:
                     break
             if size < LONG_ENOUGH_TO_SHARE:
-                sent = msgr_socket_send(self.fd, vector, count, size)
+                sent = self._send(vector, count, size)
             else:
                 with nogil:
-                    sent = msgr_socket_send(self.fd, vector, count, size)
+                    sent = self._send(vector, count, size)
         finally:
             while count:
                 count -= 1
@@ -318,11 +321,47 @@ cdef class SocketIO:
         cdef ssize_t received
         PyObject_GetBuffer(buffer, &room, PyBUF_WRITABLE)
         with nogil:  # always, so that other threads run while this one spins
-            received = msgr_socket_receive(self.fd, room.buf, room.len)
+            received = self._receive(room.buf, room.len)
         PyBuffer_Release(&room)
         if received < 0:
             raise self._failure(-received, "receive")
         return received
+
+
+@cython.final
+cdef class SocketIO(LinkIO):
+    def __cinit__(self, int fd, failure):
+        self.fd, self._failure = fd, failure
+
+    cdef ssize_t _send(self, iovec *parts, size_t count, size_t size) noexcept nogil:
+        return msgr_socket_send(self.fd, parts, count, size)
+
+    cdef ssize_t _receive(self, void *buffer, size_t size) noexcept nogil:
+        return msgr_socket_receive(self.fd, buffer, size)
+
+
+ctypedef ssize_t (*RingSend)(void *link, iovec *parts, size_t size) noexcept nogil
+ctypedef ssize_t (*RingReceive)(void *link, void *buffer, size_t size) noexcept nogil
+
+
+@cython.final
+cdef class RingIO(LinkIO):
+    cdef RingSend _ring_send
+    cdef RingReceive _ring_receive
+    cdef void *_link
+
+    def __cinit__(self, uintptr_t send, uintptr_t receive, uintptr_t link, failure):
+        self._ring_send, self._ring_receive = <RingSend>send, <RingReceive>receive
+        self._link, self._failure = <void *>link, failure
+
+    def close(self):
+        self._link = NULL
+
+    cdef ssize_t _send(self, iovec *parts, size_t count, size_t size) noexcept nogil:
+        return self._ring_send(self._link, parts, size) if self._link else -EBADF
+
+    cdef ssize_t _receive(self, void *buffer, size_t size) noexcept nogil:
+        return self._ring_receive(self._link, buffer, size) if self._link else -EBADF
 
 
 # Values

@@ -109,8 +109,7 @@ class Channel(trio.abc.Channel[Any]):
                 finally:
                     release(value)
             if is_due:
-                self._driver.read_carriers()  # for less than it would cost to wake the poller
-                await self._slice.yield_if_over()
+                await self._yield_if_due()
         except Exception as error:
             self._contain(error)
             raise
@@ -136,7 +135,7 @@ class Channel(trio.abc.Channel[Any]):
             if size <= self._core.max_inline:
                 regions.end_send(tag)
             if is_due:
-                await self._slice.yield_if_over()
+                await self._yield_if_due()
         except BaseException as error:
             view.release()
             self._contain(error)
@@ -147,6 +146,11 @@ class Channel(trio.abc.Channel[Any]):
     async def _send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int = 0) -> None:
         if not await self._end.send_in_turn(data, kind, tag):
             self._check_sendable()
+
+    async def _yield_if_due(self) -> None:
+        self._driver.catch_up()
+        if self._driver.must_yield():
+            await self._slice.yield_now()
 
     async def _wait_writable(self) -> None:
         task = self._senders.join()

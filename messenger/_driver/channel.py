@@ -97,7 +97,7 @@ class ChannelDriver:
         message = self.try_receive(None)
         while message is None and self._core.is_receiving(self.number) and self._driver.poll():
             message = self.try_receive(None)
-            if self._driver.must_yield():
+            if message is None and self._driver.must_yield():
                 break
         return message
 

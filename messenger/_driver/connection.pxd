@@ -1,7 +1,8 @@
 cimport messenger.protocols.connection.core as core_module
 
 from .._runtime.primitives cimport Clock
-from .._runtime.scheduling cimport Spinner, TimeSlice
+from .._runtime.scheduling cimport Deferred, Spinner, TimeSlice
+from .._runtime.timer cimport Timer
 from .rail cimport RailDriver
 from .waiters cimport Waiters
 
@@ -17,6 +18,8 @@ cdef class ConnectionDriver:
     cdef dict[object, RailDriver] _rails
     cdef dict[object, Waiters] _waiters
     cdef Clock _clock
+    cdef Deferred _deferred
+    cdef Timer _timer
     cdef Spinner _spinner
     cdef TimeSlice _slice
     cdef list _dropped

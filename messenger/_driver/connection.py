@@ -100,7 +100,8 @@ class ConnectionDriver:
         self._scopes: set[trio.CancelScope] = set()
         self._deadline = math.inf
         self._failures = 0
-        self._clock, self._spinner, self._slice = runtime.clock, runtime.spinner, runtime.time_slice
+        self._clock, self._slice, self._timer = runtime.clock, runtime.time_slice, runtime.timer
+        self._deferred, self._spinner = runtime.deferred, runtime.spinner
 
     def add_channel(self, channel: int) -> Waiters:
         """Give a new channel somewhere to wait."""
@@ -171,7 +172,7 @@ class ConnectionDriver:
         """Flush once the tasks that are now runnable have run."""
         if not self.flush_is_due:
             self.flush_is_due = True
-            self.runtime.deferred.call_soon(self._flush_if_due, self.fail)
+            self._deferred.call_soon(self._flush_if_due, self.fail)
 
     def _flush_if_due(self) -> None:
         if self.flush_is_due:
@@ -195,7 +196,7 @@ class ConnectionDriver:
                 del self._dropped[0]
             if core.deadline != self._deadline:
                 self._deadline = core.deadline
-                self.runtime.timer.set(self._tick, core.deadline, self.fail)
+                self._timer.set(self._tick, core.deadline, self.fail)
         except Exception as error:
             self.fail(error)
 
@@ -204,7 +205,7 @@ class ConnectionDriver:
         while (record := self.core.next_record(now)) is not None:
             number, parts, tag, write = record
             rail = self._rails[number]
-            if write is not None and (region := self.regions.source(write, rail)):
+            if write is not None and (region := self.regions.source(write, tag, rail)):
                 arguments = region, write.offset, write.size, write.address, write.key
                 rail.queue([write.notice], 0, RemoteWrite(write.source, arguments))
             else:
@@ -264,6 +265,8 @@ class ConnectionDriver:
             self.flush()
             if self.core.reason:
                 return True
+        if self._deferred.call_if_alone():
+            return True
         run_queue = self._spinner.run_queue
         if not self._carriers or not run_queue.is_empty():
             is_drained = len(self._carriers) == 1 and self._carriers[0].is_drained
@@ -274,6 +277,11 @@ class ConnectionDriver:
         if spin and self._spinner.spin(self.read_carriers):
             return True
         return self._slice.block(run_queue) and self.read_carriers()
+
+    def catch_up(self) -> None:
+        """Do what the messenger's own tasks would, for less than it costs to yield to them."""
+        self.read_carriers()
+        self._deferred.call_if_alone()
 
     def must_yield(self) -> bool:
         """Whether the time slice is over. It begins anew if trio would find nothing to do."""

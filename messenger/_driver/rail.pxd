@@ -1,7 +1,7 @@
 cimport cython
 cimport messenger.protocols.connection.core as core
 
-from .._bytes cimport SocketIO
+from .._bytes cimport LinkIO, SocketIO
 from .._runtime.primitives cimport Clock
 from .._runtime.waiting cimport WaitQueue
 from ..protocols.records cimport Encryption
@@ -20,6 +20,7 @@ cdef class RailDriver:
     cdef Encryption _encryption
     cdef WaitQueue _writer
     cdef Py_ssize_t _size
+    cdef LinkIO _io
     cdef SocketIO _socket
     cdef bint _lingers, _has_ring, _blocked, _open
 

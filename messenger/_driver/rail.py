@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import trio
 
+from .._bytes import SocketIO
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import WaitQueue
 from ..protocols.connection import ConnectionCore, LastRecord
@@ -54,7 +55,8 @@ class RailDriver:
     ) -> None:
         self._runtime, self._owner, self._core, self._clock = runtime, owner, core, runtime.clock
         self._number, self.link, self._lingers = number, link, traits.lingers
-        self._has_ring, self._socket = link.has_ring, link.socket_io()
+        self._has_ring, self._io = link.has_ring, link.native_io()
+        self._socket = self._io if isinstance(self._io, SocketIO) else None
         # What the link has yet to take, in this order.
         self._write: RemoteWrite | None = None
         self._parts: list[Body] = []
@@ -122,7 +124,7 @@ class RailDriver:
         parts = self._parts
         if not parts:
             return True
-        sent = self.link.send(*parts) if self._socket is None else self._socket.send(parts)
+        sent = self.link.send(*parts) if self._io is None else self._io.send(parts)
         self._size -= sent
         if not self._size:
             parts.clear()
@@ -191,10 +193,8 @@ class RailDriver:
         if buffer is None:
             return -1
         try:
-            if self._socket is None:
-                count = self.link.receive_into(buffer)
-            else:
-                count = self._socket.receive_into(buffer)
+            io = self._io
+            count = self.link.receive_into(buffer) if io is None else io.receive_into(buffer)
             self.is_drained = count < len(buffer)
             if count:
                 self._core.receive_data(self._number, count, self._clock.now())

@@ -73,9 +73,9 @@ class RegionTable:
             region.close()
         del self._loans[block]
 
-    def source(self, write: Write, rail: RailDriver) -> Region | None:
+    def source(self, write: Write, tag: int, rail: RailDriver) -> Region | None:
         """Find or register the block to write from. None means that it cannot be done now."""
-        if send := self._sends.get(write.tag):
+        if send := self._sends.get(tag):
             return send.cache.get(rail, send.memory, write.start)
         regions = self._sources.setdefault(write.source, {})
         if rail not in regions:

@@ -52,11 +52,11 @@ class Runtime:
         self.clock, self.current_task = trio_clock(), CurrentTask()
         self.now = self.clock.now
         self.timer = Timer()
-        self.deferred = Deferred()
         self.pacer = Pacer(self.timer)
         self.time_slice = TimeSlice(platform.clock)
         self.poller = platform.poller()
         self.spinner = Spinner(platform.clock, settings.spin)
+        self.deferred = Deferred(self.spinner.run_queue)
         self.scratch = memoryview(bytearray(256 << 10))
         """For reading into. Nothing is left in it across an await."""
 

@@ -29,3 +29,8 @@ cdef class Spinner:
 cdef class Deferred:
     cdef object _calls
     cdef WaitQueue _runner
+    cdef RunQueue _run_queue
+
+    cpdef call_soon(self, function, failed)
+    cpdef bint call_if_alone(self)
+    cdef _call_queued(self)

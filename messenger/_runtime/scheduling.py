@@ -109,13 +109,23 @@ class Spinner:
 class Deferred:
     """Calls that wait for the tasks that are now runnable. The `Runtime` runs it."""
 
-    def __init__(self) -> None:
+    def __init__(self, run_queue: RunQueue) -> None:
         self._calls: deque[tuple[Callback, Failed]] = deque()
-        self._runner = WaitQueue()
+        self._runner, self._run_queue = WaitQueue(), run_queue
 
     def call_soon(self, function: Callback, failed: Failed) -> None:
         self._calls.append((function, failed))
+        self._run_queue.ignored = None
         self._runner.wake()
+
+    def call_if_alone(self) -> bool:
+        """Make the calls now, if they have no task to wait for. Say if there were any."""
+        if not self._calls or not self._run_queue.has_none_but(self._runner.first):
+            return False
+        self._call_queued()
+        if not self._calls:
+            self._run_queue.ignored = self._runner.first
+        return True
 
     async def run(self) -> None:
         task = self._runner.join()

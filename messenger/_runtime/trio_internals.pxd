@@ -17,6 +17,7 @@ cdef class CurrentTask:
 
 
 cdef class RunQueue:
+    cdef public object ignored
     cdef object _frame, _later, _batch, _step, _io
     cdef object _instruments, _idle_waiters, _next_deadline
     cdef CurrentTask _task
@@ -30,6 +31,7 @@ cdef class RunQueue:
     @cython.locals(deadline=double)
     cdef double _time_to_spare(self)
     cpdef bint is_empty(self)
+    cpdef bint has_none_but(self, task)
     cdef _read_batch(self, task)
 
 

@@ -82,6 +82,8 @@ class RunQueue:
         self._step: object = None
         self._task, self._clock = CurrentTask(), trio_clock()
         self._can_block = False
+        self.ignored: Task | None = None
+        """A task that has nothing to do, though it may be ready."""
         try:
             runner = task._runner
             self._later, self._instruments = runner.runq, runner.instruments.data
@@ -91,12 +93,17 @@ class RunQueue:
             self._read_batch(task)
             self._can_block = not runner.is_guest and _is_real(runner.clock)
         except (AttributeError, KeyError):
-            self._later = [None]
+            self._later = [object()]
 
     def is_empty(self) -> bool:
-        if self._later or self._batch:  # a batch that is over is empty
+        return self.has_none_but(self.ignored)
+
+    def has_none_but(self, task: Task | None) -> bool:
+        later = self._later
+        if later and (task is None or len(later) > 1 or later[0] is not task):
             return False
-        self._read_batch(self._task.get())
+        if not self._batch:  # a batch that is over is empty, so this may be an old one
+            self._read_batch(self._task.get())
         return not self._batch
 
     def _read_batch(self, task: Any) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Protocol
 
-from .._bytes import SocketIO
+from .._bytes import LinkIO
 from .._errors import Explained
 from ..protocols.endpoint import Endpoint
 from ..protocols.transport import Traits
@@ -54,8 +54,8 @@ class Link(ABC):
         """Send the first `count` bytes of what `reserve` gave."""
         raise NotImplementedError
 
-    def socket_io(self) -> SocketIO | None:
-        """The same stream with no Python in the way, if it is a socket."""
+    def native_io(self) -> LinkIO | None:
+        """`send` and `receive_into` with no Python in the way."""
         return None
 
     @abstractmethod

@@ -87,7 +87,7 @@ class TcpLink(StreamLink):
     def receive_into(self, buffer: memoryview) -> int:
         return self._io.receive_into(buffer)
 
-    def socket_io(self) -> SocketIO:
+    def native_io(self) -> SocketIO:
         return self._io
 
     async def wait_readable(self) -> None:

@@ -89,7 +89,7 @@ class ConnectionCore:
         """Whether a rail could ever carry payload, to a peer that had its end of the connection."""
         self.deadline = math.inf
         self.has_urgent = False
-        """Whether a call has queued credit, a grant or a request for credit, which must not wait."""
+        """Whether a call has queued a frame for which either end may be waiting, such as credit."""
 
         self._timeouts, self._scratch, self._dialler = timeouts, scratch, dialler
         # A dialler that was cancelled in its handshake must leave the listener nothing to accept.
@@ -509,7 +509,7 @@ class ConnectionCore:
         address, key = grant.loans[rail.number]
         header = self._header(rail, PLACED, grant.number, offset // UNIT, 4)
         notice = b"".join(rail.seal.encode(header, [size.to_bytes(4, "little")]))
-        source = grant.source, grant.view, grant.outgoing.tag, grant.start
+        source = grant.source, grant.view, grant.start
         return Write(*source, offset, size, address + offset, key, notice)
 
     def _record(

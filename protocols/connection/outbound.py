@@ -239,7 +239,7 @@ class Outbound:
         if not self.has_room(size):
             return False
         assert size > self._max_inline
-        cost, number = cost_of(size, self._window), self.sent
+        cost, number = cost_of(size, self._window), self._framed + len(self._batch)
         self.credit -= cost
         outgoing = self._outgoing[number] = Outgoing(number, kind, parts, tag, cost == OVERHEAD)
         for end in range(MAX_PARTS, len(parts), MAX_PARTS):
@@ -250,6 +250,7 @@ class Outbound:
             self._queue(outgoing, 1)
         else:
             self._queue([frame(frames.ANNOUNCE, self.channel, *outgoing.announcement())], 1)
+        self.has_room(size)  # another like it is likely, and any WANT can go with this one
         return True
 
     def has_room(self, size: int) -> bool:

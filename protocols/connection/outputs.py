@@ -18,8 +18,6 @@ class Write(NamedTuple):
     source: int
     """Names `block`, which may stay registered until `SourceReleased`."""
     block: memoryview
-    tag: int
-    """The message's, as given to `try_send`."""
     start: int
     """Of the block in its message."""
     offset: int

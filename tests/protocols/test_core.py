@@ -119,8 +119,8 @@ def test_memory_is_lent_and_released_by_events():
     b.feed(a.output())
     (wanted,) = b.seen(LoanWanted)
     a.feed(b.output())
-    ((_, _, _, write),) = iter(lambda: a.core.next_record(0), None)
-    assert (write.tag, write.address, write.key, write.size) == (5, 4096, 7, len(data))
+    ((_, _, tag, write),) = iter(lambda: a.core.next_record(0), None)
+    assert (tag, write.address, write.key, write.size) == (5, 4096, 7, len(data))
     wanted.view[:] = write.block  # as a card would
     b.feed(write.notice)
     assert b.seen(LoanEnded) and b.received(1) == [data]

@@ -15,6 +15,7 @@ from typing import Any
 
 import trio
 
+from ..._bytes import RingIO
 from ..._native import ffi, lib
 from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
@@ -25,11 +26,18 @@ from ._handle import Handle
 from ._memory import Budget, Pool
 from ._route import Source
 
-_send, _receive, _pointer = lib.msgr_link_send, lib.msgr_link_receive, ffi.from_buffer
 _ready_or_arm, _woken = lib.msgr_link_ready_or_arm, lib.msgr_link_woken
 
 # Buffers that a card would not let go of. It may still write to them, so they are never freed.
 _leaked: list[object] = []
+
+
+def _address(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+_SEND = _address(ffi.addressof(lib, "msgr_link_send"))
+_RECEIVE = _address(ffi.addressof(lib, "msgr_link_receive"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +72,7 @@ class RdmaLink(Link):
         "_device",
         "_fd",
         "_id",
+        "_io",
         "_parked",
         "_pid",
         "_pointer",
@@ -92,6 +101,7 @@ class RdmaLink(Link):
         self.cm_watcher = trio.CancelScope()
         self._id = link_id
         self._pointer = pointer
+        self._io = RingIO(_SEND, _RECEIVE, _address(pointer), self._io_failure)
         self._fd: int = lib.msgr_link_fd(pointer)
         self._pid = os.getpid()
         self._device = device
@@ -103,15 +113,10 @@ class RdmaLink(Link):
         device.hold()
 
     def send(self, *parts: bytes | memoryview) -> int:
-        if self._pointer is None:
-            self.handle.check()
-        head, body = b"".join(parts[:-1]), parts[-1]
-        data = body if type(body) is bytes else _pointer(body)
-        sent: int = _send(self._pointer, head, len(head), data, len(body))
-        if sent < 0:
-            del data  # a traceback must not keep the caller's buffer exported
-            raise self._error(sent)
-        return sent
+        return self._io.send(list(parts))
+
+    def native_io(self) -> RingIO:
+        return self._io
 
     def reserve(self) -> memoryview:
         self.handle.check()
@@ -125,12 +130,7 @@ class RdmaLink(Link):
             raise self._error(error)
 
     def receive_into(self, buffer: memoryview) -> int:
-        if self._pointer is None:
-            self.handle.check()
-        received: int = _receive(self._pointer, _pointer(buffer), len(buffer))
-        if received < 0:
-            raise self._error(received)
-        return received
+        return self._io.receive_into(buffer)
 
     def write(self, source: Region, offset: int, size: int, address: int, key: int) -> bool:
         self.handle.check()
@@ -144,6 +144,9 @@ class RdmaLink(Link):
         if result < 0:
             raise self._error(result)
         return bool(result)
+
+    def _io_failure(self, error: int, _: str) -> LinkError:
+        return LinkError(self.handle.closed) if self.handle.closed else self._error(-error)
 
     def _error(self, error: int) -> LinkError:
         self.wake()  # a post that fails makes no completion
@@ -193,7 +196,7 @@ class RdmaLink(Link):
             return None
         if not allowance.budget.fits_region(size, allowance.memlock):
             return None
-        export = _pointer(buffer, require_writable=lend)
+        export = ffi.from_buffer(buffer, require_writable=lend)
         result = ffi.new("struct msgr_region **")
         if lib.msgr_region_create(self._pointer, export, size, lend, result):
             return None
@@ -226,6 +229,7 @@ class RdmaLink(Link):
             for region in list(self._regions):
                 self.deregister(region)
         self._pointer = None
+        self._io.close()
         self.handle.close(reason, self._device.nursery)
         self._allowance.budget.charge(pools=-self._allowance.pool.size)
         del self._device.links[self._id]
