@@ -108,8 +108,8 @@ class Channel(trio.abc.Channel[Any]):
                     await self._send_in_turn(value, kind)
                 finally:
                     release(value)
-            if is_due:
-                await self._yield_if_due()
+            if is_due and self._end.must_yield_after_sending():
+                await self._slice.yield_now()
         except Exception as error:
             self._contain(error)
             raise
@@ -134,8 +134,8 @@ class Channel(trio.abc.Channel[Any]):
             await self._send_in_turn([view], RAW, tag)
             if size <= self._core.max_inline:
                 regions.end_send(tag)
-            if is_due:
-                await self._yield_if_due()
+            if is_due and self._end.must_yield_after_sending():
+                await self._slice.yield_now()
         except BaseException as error:
             view.release()
             self._contain(error)
@@ -146,11 +146,6 @@ class Channel(trio.abc.Channel[Any]):
     async def _send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int = 0) -> None:
         if not await self._end.send_in_turn(data, kind, tag):
             self._check_sendable()
-
-    async def _yield_if_due(self) -> None:
-        self._driver.catch_up()
-        if self._driver.must_yield():
-            await self._slice.yield_now()
 
     async def _wait_writable(self) -> None:
         task = self._senders.join()

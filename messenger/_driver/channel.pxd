@@ -22,6 +22,7 @@ cdef class ChannelDriver:
     cpdef bint send_at_once(self, bytes data)
     cpdef bint try_send(self, bytes data, int kind)
     cpdef bint try_commit(self, bytes data, int kind)
+    cpdef bint must_yield_after_sending(self)
     cpdef poll(self)
     cpdef try_receive(self, into)
     cdef _release_buffer(self, bint force)

@@ -84,9 +84,15 @@ class ChannelDriver:
             if senders.first is not task or not self._driver.poll(False):
                 await senders.sleep(task)
                 self._slice.renew()
-            elif self._driver.must_yield():
+            elif self.must_yield_after_sending():
                 await self._slice.checkpoint()
         return True
+
+    def must_yield_after_sending(self) -> bool:
+        if not self._slice.is_over():
+            return False
+        self._driver.catch_up()  # or confirmations would always leave trio something to do
+        return self._driver.must_yield()
 
     # Receiving
 

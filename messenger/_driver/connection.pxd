@@ -34,6 +34,7 @@ cdef class ConnectionDriver:
     cpdef flush_soon(self)
     cpdef flush(self)
     cdef _send_records(self)
+    cpdef catch_up(self)
     cpdef bint must_yield(self)
     cdef _rearm(self)
     cpdef bint poll(self, bint spin=*)
