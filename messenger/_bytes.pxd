@@ -53,6 +53,7 @@ cdef class ValueLimits:
     cpdef bint is_plain_msgpack(self, bytes data)
 
 
+cpdef bytes nonce_of(int64_t count)
 cpdef bytes frame_head(int kind, int64_t channel, Py_ssize_t size)
 cpdef bytes batch_frame(int kind, int64_t channel, list batch)
 cpdef cut(data, Py_ssize_t start, Py_ssize_t end)

@@ -80,6 +80,9 @@ class ValueLimits:
     def is_plain_msgpack(self, data: bytes) -> bool:
         """Whether it is well formed, is within the depth and elements, and has no extension."""
 
+def nonce_of(count: int) -> bytes:
+    """`count.to_bytes(12)`."""
+
 def frame_head(kind: int, channel: int, size: int) -> bytes: ...
 def batch_frame(kind: int, channel: int, batch: list[bytes]) -> bytes:
     """Make a frame whose payload is a msgpack array of these."""

@@ -25,6 +25,7 @@ from functools import cache
 
 
 cdef extern from "<endian.h>" nogil:
+    uint64_t htobe64(uint64_t)
     uint64_t htole64(uint64_t)
     uint64_t le64toh(uint64_t)
 
@@ -169,6 +170,13 @@ cdef class Header:
 
     cpdef bint matches(self, body):
         return extend_crc(0, body) == self._body_crc
+
+
+cpdef bytes nonce_of(int64_t count):
+    cdef unsigned char[12] nonce
+    put(nonce, 0, 4)
+    put(nonce + 4, le64toh(htobe64(count)), 8)
+    return nonce[:12]
 
 
 @cython.final

@@ -96,8 +96,11 @@ def cost_of(size: int, window: int) -> int:
 
 def blocks_of(sizes: list[int]) -> list[tuple[int, int, int]]:
     """The (part, start, end) of each block of a message, last first."""
-    return [
-        (part, start, min(start + BLOCK, size))
-        for part, size in enumerate(sizes)
-        for start in range(0, size, BLOCK)
-    ][::-1]
+    blocks = []
+    for part, size in enumerate(sizes):
+        start = 0
+        while start < size:
+            blocks.append((part, start, min(start + BLOCK, size)))
+            start += BLOCK
+    blocks.reverse()
+    return blocks

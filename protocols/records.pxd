@@ -1,4 +1,4 @@
-from .._bytes cimport Header, allocate, cut
+from .._bytes cimport Header, allocate, cut, nonce_of
 
 cdef Py_ssize_t _LARGE, _TAG_SIZE
 
@@ -18,7 +18,6 @@ cdef class Cipher:
     cpdef encrypt(self, plain, associated=*)
     cpdef decrypt(self, sealed, associated=*)
     cpdef decrypt_into(self, sealed, plain)
-    cdef _nonce(self)
     cdef _advance(self, Py_ssize_t size)
 
 

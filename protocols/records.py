@@ -13,7 +13,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import ciphers
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from .._bytes import Header, allocate, cut
+from .._bytes import Header, allocate, cut, nonce_of
 
 # Kinds. These are plain integers because an enum costs too much on the data path.
 SEGMENT: Final = 0  # frames, or one message whose channel and kind are in `unit`
@@ -90,18 +90,18 @@ class Cipher:
         self._count = self._used = 0
 
     def encrypt(self, plain: Body, associated: bytes | None = None) -> bytes:
-        sealed = self._aead.encrypt(self._nonce(), plain, associated)
+        sealed = self._aead.encrypt(nonce_of(self._count), plain, associated)
         self._advance(len(sealed))
         return sealed
 
     def encrypt_later(self, plain: Body) -> Encryption:
-        encryption = Encryption(self._key, self._aead, self._nonce(), plain)
+        encryption = Encryption(self._key, self._aead, nonce_of(self._count), plain)
         self._advance(encryption.left)
         return encryption
 
     def decrypt(self, sealed: Body, associated: bytes | None = None) -> bytes:
         try:
-            plain = self._aead.decrypt(self._nonce(), sealed, associated)
+            plain = self._aead.decrypt(nonce_of(self._count), sealed, associated)
         except InvalidTag:
             raise Damaged(_FORGED) from None
         self._advance(len(sealed))
@@ -109,13 +109,10 @@ class Cipher:
 
     def decrypt_into(self, sealed: Body, plain: memoryview) -> None:
         try:
-            self._aead.decrypt_into(self._nonce(), sealed, None, plain)
+            self._aead.decrypt_into(nonce_of(self._count), sealed, None, plain)
         except InvalidTag:
             raise Damaged(_FORGED) from None
         self._advance(len(sealed))
-
-    def _nonce(self) -> bytes:
-        return self._count.to_bytes(12)
 
     def _advance(self, size: int) -> None:
         self._count += 1

@@ -29,6 +29,6 @@ cdef class ChannelTable:
     cpdef on_chunk(self, rail, grant, unit, size, body)
     cpdef on_segment(self, Py_ssize_t unit, segment)
     cdef _on_payload(self, number, int kind, bytes payload)
-    cdef _on_frame(self, ChannelCore channel, int kind, fields)
+    cdef _on_frame(self, ChannelCore channel, int kind, fields, last_pushed)
     cdef _last_pushed(self, announcement)
-    cdef _land_early(self, announcement)
+    cdef _land_early(self, last_pushed)

@@ -203,18 +203,18 @@ class ChannelTable:
                 self._events.append(channel.ready)
         else:
             fields = frames.unpack(payload)
-            self._on_frame(channel, kind, fields)
+            last_pushed = self._last_pushed(fields) if kind == frames.ANNOUNCE else 0
+            self._on_frame(channel, kind, fields, last_pushed)
             self.on_change(channel)
-            if kind == frames.ANNOUNCE:
-                self._land_early(fields)
+            self._land_early(last_pushed)
 
-    def _on_frame(self, channel: ChannelCore, kind: int, fields: Any) -> None:
+    def _on_frame(self, channel: ChannelCore, kind: int, fields: Any, last_pushed: int) -> None:
         inbound, outbound = channel.inbound, channel.outbound
         match kind, fields:
             case frames.ANNOUNCE, [int(number), frames.RAW | frames.PACKED as how, list(last), *_]:
                 sizes, inbound.sizes = inbound.sizes + last, []
                 self._check_sizes(sizes, len(last) <= frames.MAX_PARTS if how else len(sizes) == 1)
-                inbound.on_announce(number, how, sizes, self._last_pushed(fields))
+                inbound.on_announce(number, how, sizes, last_pushed)
                 if inbound.linger_until:
                     self.lingering[inbound] = None
             case frames.DONE, [int(number), *_]:
@@ -249,10 +249,10 @@ class ChannelTable:
                 return last
         return 0
 
-    def _land_early(self, announcement: Any) -> None:
+    def _land_early(self, last_pushed: int) -> None:
         """Even for a message that was discarded, so that its chunks are no longer held."""
-        if last := self._last_pushed(announcement):
-            for number, unit, body in self._reassembly.take_early(last):
+        if last_pushed:
+            for number, unit, body in self._reassembly.take_early(last_pushed):
                 self.on_chunk(0, number, unit, len(body), body)
 
     def _check_sizes(self, sizes: list[Any], well_formed: bool) -> None:
@@ -277,7 +277,7 @@ class ChannelTable:
         if kind == OPEN or not 0 < number < (self._next_ours if ours else self._next_theirs):
             raise ProtocolError(f"the peer used channel {number} out of turn")
         if kind == frames.ANNOUNCE:
-            self._land_early(frames.unpack(payload))
+            self._land_early(self._last_pushed(frames.unpack(payload)))
 
     def _on_open(self, number: int, name: str, priority: int) -> None:
         refusal = self._excess()

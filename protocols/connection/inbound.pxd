@@ -1,7 +1,7 @@
 cimport cython
 
 from ..._bytes cimport allocate
-from ..frames cimport cost_of
+from ..frames cimport blocks_of, cost_of
 from .reassembly cimport Block, Reassembly
 
 cdef object _OPEN

@@ -14,7 +14,7 @@ from typing import Final
 from ..._bytes import allocate
 from .. import frames
 from ..errors import OutOfMemory, ProtocolError, Reason
-from ..frames import BLOCK, OVERHEAD, PUSHED, Frame, cost_of, frame
+from ..frames import BLOCK, OVERHEAD, PUSHED, Frame, blocks_of, cost_of, frame
 from .outputs import Head, Message, Release
 from .reassembly import Block, Reassembly
 from .states import RECEIVING, ReceiveState, Trigger, advance
@@ -147,7 +147,7 @@ class Inbound:
         self.inbox.append(incoming)
         if last_pushed:
             incoming.find_memory()
-            for back, (part, start, end) in enumerate(frames.blocks_of(sizes)):
+            for back, (part, start, end) in enumerate(blocks_of(sizes)):
                 view, pushed = incoming.views[part][start:end], last_pushed - back
                 block = self._reassembly.open_pushed(pushed, self._channel, number, view)
                 incoming.blocks[block], self._blocks[block] = start, incoming
@@ -302,7 +302,7 @@ class Inbound:
             incoming.find_memory()
         else:
             incoming.views, self._borrower = [into], incoming
-        incoming.ungranted = frames.blocks_of(incoming.sizes)
+        incoming.ungranted = blocks_of(incoming.sizes)
         self._fetching.append(incoming)
         self._grant()
 

@@ -1,7 +1,7 @@
 cimport cython
 
 from ..._bytes cimport batch_frame, frame_head
-from ..frames cimport cost_of
+from ..frames cimport blocks_of, cost_of
 from .rail cimport Rail, Retransmittable
 
 cdef object _OPEN

@@ -23,6 +23,7 @@ from ..frames import (
     MIN_PULL,
     OVERHEAD,
     PUSHED,
+    blocks_of,
     cost_of,
     frame,
 )
@@ -90,7 +91,7 @@ class Outgoing:
         self.number, self.kind, self.parts = number, kind, parts
         self.tag, self.oversize = tag, oversize
         self.sizes = [len(part) for part in parts]
-        self.ungranted = frames.blocks_of(self.sizes)
+        self.ungranted = blocks_of(self.sizes)
         self.open_grants, self.pushed = 0, False
 
     def announcement(self) -> tuple[object, ...]:
