@@ -170,6 +170,30 @@ async def a_sleeping_reader_is_woken_though_another_task_polls(link, dialler):
 
 
 @check
+async def a_send_may_have_many_parts(link, dialler):
+    parts = [noise(n, size) for n, size in enumerate([0, 1, 9000, 0, 0, 40_000, 3, *[50] * 100, 0])]
+    data = b"".join(parts)
+    if dialler:
+        await send_all(link, data[link.send(*parts) :])
+    else:
+        assert await receive_exactly(link, len(data)) == data
+
+
+@check
+async def a_sleeping_reader_is_woken_though_another_task_rearms(link, dialler):
+    async def rearm():
+        while True:
+            link.rearm()
+            await trio.lowlevel.checkpoint()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(rearm)
+        for _ in range(50):
+            await greet(link, dialler)
+        nursery.cancel_scope.cancel()
+
+
+@check
 async def a_sleeping_writer_outlives_cancelled_readers(link, dialler):
     data = noise(3, 4 * MIB)
     if not dialler:

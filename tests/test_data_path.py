@@ -1,12 +1,15 @@
 """What makes the data path quick, and the promises that it must keep all the same."""
 
+from functools import partial
+
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
 import messenger
 from messenger._api import messenger as opening
-from messenger._runtime.scheduling import Spinner
+from messenger._runtime.scheduling import Deferred, Spinner
+from messenger._runtime.trio_internals import RunQueue
 from messenger.testing import Fabric, _links
 
 from .support import KIB, MIB, SECRET, active, connected, noise, run_watched, simulated, transfer
@@ -73,81 +76,126 @@ async def test_a_large_message_is_encrypted_straight_into_the_ring(fabric, monke
         assert sum(counts) > sum(map(len, messages))
 
 
-# A receiver that has nothing else to wait for waits on the socket itself.
-
-
-async def start_lone_receiver(nursery, channel):
-    """Return a list for what it gets or raises, and a scope that cancels it."""
-    results, scope = [], trio.CancelScope()
-
-    async def receive():
-        with scope:
-            await wait_all_tasks_blocked()
-            try:
-                results.append(await channel.receive())
-            except (messenger.MessengerError, trio.EndOfChannel) as error:
-                results.append(type(error))
-
-    nursery.start_soon(receive)
-    for _ in range(100):
-        await wait_all_tasks_blocked(0.001)
-        if channel._receivers.interrupt:
-            return results, scope
-        channel._receivers.wake()  # another task happened to be ready
-    raise AssertionError("it never waited on the socket")
+# A task that waits alone blocks in trio's place, and a yield that would find no work is skipped.
 
 
 @pytest.fixture
 async def link():
-    """With no heartbeat, which would wake a receiver that had been forgotten."""
+    """With no heartbeat, which would wake a task that had been forgotten."""
     with trio.fail_after(20):
-        async with connected(spin=0, heartbeat=60, peer_timeout=600) as link:
+        async with connected(spin=0, heartbeat=60, peer_timeout=600, window=MIB) as link:
+            await link.x.send(b"")
+            await link.y.receive()
+            await wait_all_tasks_blocked()
             yield link
 
 
+async def exchange(link):
+    """Never has to wait: each message is in the socket once `send` returns."""
+    for _ in range(100_000):
+        await link.x.send(b"ping")
+        await link.y.send(await link.y.receive())
+        await link.x.receive()
+    raise AssertionError("it never yielded")
+
+
+async def test_calls_that_never_wait_still_meet_a_deadline(link):
+    with trio.move_on_after(0.01) as scope:
+        await exchange(link)
+    assert scope.cancelled_caught
+
+
+async def test_calls_that_never_wait_still_let_a_thread_in(link):
+    async def finish():
+        await trio.to_thread.run_sync(sum, range(100_000))
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(finish)
+        await exchange(link)
+    assert nursery.cancel_scope.cancelled_caught
+
+
+async def test_a_task_that_waits_alone_is_woken_by_a_thread(link):
+    def send():
+        trio.from_thread.run(link.x.send, b"late", trio_token=token)
+
+    token = trio.lowlevel.current_trio_token()
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(trio.to_thread.run_sync, send)
+        await trio.lowlevel.checkpoint()
+        assert await link.y.receive() == b"late"
+
+
 @pytest.mark.parametrize("end", ["y", "ba"])
-async def test_a_lone_receiver_is_woken_by_a_close_at_its_own_end(link, end):
-    async with trio.open_nursery() as nursery:
-        results, _ = await start_lone_receiver(nursery, link.y)
+async def test_a_task_that_waits_alone_is_woken_by_a_close_at_its_own_end(link, end):
+    async def close():
+        await trio.sleep(0.001)
         await getattr(link, end).aclose()
-    assert results == [messenger.ClosedError]
 
-
-async def test_a_lone_receiver_is_woken_by_an_abort(link):
     async with trio.open_nursery() as nursery:
-        results, _ = await start_lone_receiver(nursery, link.y)
-        await trio.aclose_forcefully(link.ba)
-    assert results == [messenger.ClosedError]
+        nursery.start_soon(close)
+        await trio.lowlevel.checkpoint()
+        with pytest.raises(messenger.ClosedError):
+            await link.y.receive()
 
 
-async def test_the_socket_is_still_read_after_a_lone_receiver_is_cancelled(link):
-    async with trio.open_nursery() as nursery:
-        results, scope = await start_lone_receiver(nursery, link.y)
-        scope.cancel()
-    await link.x.send(b"later")
-    await link.x.flush()
-    assert not results and await link.y.receive() == b"later"
+@pytest.fixture
+def blocks(monkeypatch):
+    """Has an item for each time that a task would have blocked."""
+    calls = []
+    monkeypatch.setattr(RunQueue, "block", lambda _: calls.append(True))
+    return calls
 
 
-async def test_a_lone_receiver_is_woken_when_another_task_reads_its_message(link):
-    async with trio.open_nursery() as nursery:
-        results, _ = await start_lone_receiver(nursery, link.y)
-        assert link.x._end.try_send(b"mine", 0)
-        link.x._driver.flush()
-        while not link.y._driver.read_carriers():
-            pass
+@pytest.mark.interpreted
+@pytest.mark.parametrize("into", [False, True])
+async def test_a_receiver_blocks_only_while_more_may_come(link, blocks, into):
+    receive = partial(link.y.receive_into, bytearray(1)) if into else link.y.receive
+    while not blocks:  # a tick may have left another task ready
         await wait_all_tasks_blocked()
-        assert results == [b"mine"]
+        with trio.move_on_after(0.001):
+            await receive()
+    await link.x.send_eof()
+    await wait_all_tasks_blocked()
+    blocks.clear()
+    with pytest.raises(trio.EndOfChannel):
+        await receive()
+    assert not blocks
 
 
-async def test_a_lone_receiver_reads_for_other_channels(link):
-    other = await link.ab.open_channel("other")
-    far = await link.ba.accept_channel()
+@pytest.mark.interpreted
+async def test_a_sender_blocks_only_while_it_may_get_room(link, blocks):
+    await link.x.send(bytes(MIB - KIB))
+    await link.x.flush()
+    blocks.clear()
+    while not blocks:
+        await wait_all_tasks_blocked()
+        with trio.move_on_after(0.001):
+            await link.x.send(bytes(2 * KIB))
+    await link.y.aclose()
+    await wait_all_tasks_blocked()
+    blocks.clear()
+    with pytest.raises(messenger.ChannelBroken):
+        await link.x.send(bytes(2 * KIB))
+    assert not blocks
+
+
+async def test_deferred_calls_are_made_in_place_only_when_no_task_is_ahead_of_them():
+    queue, made = RunQueue(), []
+    deferred = Deferred(queue)
     async with trio.open_nursery() as nursery:
-        results, _ = await start_lone_receiver(nursery, link.y)
-        await transfer(other, far, [b"small", noise(2 * MIB)])
-        await link.x.send(b"mine")
-    assert results == [b"mine"]
+        nursery.start_soon(deferred.run)
+        await wait_all_tasks_blocked()
+        deferred.call_soon(partial(made.append, 1), made.append)
+        assert not queue.is_empty() and deferred.call_if_alone() and queue.is_empty()
+        deferred.call_soon(partial(made.append, 2), made.append)
+        assert not queue.is_empty()
+        nursery.start_soon(trio.sleep, 0)
+        assert not deferred.call_if_alone() and made == [1]
+        await wait_all_tasks_blocked()
+        assert made == [1, 2]
+        nursery.cancel_scope.cancel()
 
 
 async def test_a_spinner_does_not_hold_up_a_task_later_in_the_batch():

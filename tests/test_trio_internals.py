@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import pytest
@@ -57,9 +58,79 @@ async def test_the_run_queue_sees_a_descriptor_that_a_task_waits_for():
             assert queue.has_io()
 
 
+async def answers(disturb):
+    """Whether trio is idle, and whether a task blocks once there is a descriptor to find."""
+    queue, (ours, theirs) = RunQueue(), socket.socketpair()
+    with ours, theirs:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.lowlevel.wait_readable, ours)
+            await trio.testing.wait_all_tasks_blocked()
+            await disturb(nursery)
+            is_idle = queue.is_idle()
+            theirs.send(b"x")
+            assert not queue.is_idle()
+            blocks = queue.block()
+            nursery.cancel_scope.cancel()
+    return is_idle, blocks
+
+
+async def nothing(nursery):
+    pass
+
+
+async def a_ready_task(nursery):
+    nursery.start_soon(trio.sleep, 0)
+
+
+async def a_deadline_that_has_passed(nursery):
+    nursery.cancel_scope.deadline = trio.current_time() + 1e-3
+    while trio.current_time() <= nursery.cancel_scope.deadline:
+        pass
+
+
+async def an_instrument(nursery):
+    class Watcher(trio.abc.Instrument):
+        def before_io_wait(self, timeout):
+            pass
+
+    trio.lowlevel.add_instrument(Watcher())
+
+
+async def a_wait_for_all_tasks_to_block(nursery):
+    nursery.start_soon(trio.testing.wait_all_tasks_blocked, 1000)
+    await trio.testing.wait_all_tasks_blocked()
+
+
+def test_a_task_blocks_in_trio_s_place():
+    assert trio.run(answers, nothing) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "disturb",
+    [a_ready_task, a_deadline_that_has_passed, an_instrument, a_wait_for_all_tasks_to_block],
+)
+def test_a_task_does_not_block_while_trio_has_work(disturb):
+    assert trio.run(answers, disturb) == (False, False)
+
+
+def test_a_task_does_not_block_on_a_mock_clock():
+    assert trio.run(answers, nothing, clock=trio.testing.MockClock()) == (False, False)
+
+
+def test_a_task_does_not_block_a_host_loop():
+    calls, outcomes = SimpleQueue(), []
+    trio.lowlevel.start_guest_run(
+        answers, nothing, run_sync_soon_threadsafe=calls.put, done_callback=outcomes.append
+    )
+    while not outcomes:
+        calls.get()()
+    assert outcomes[0].unwrap() == (False, False)
+
+
 async def test_a_run_queue_that_cannot_be_seen_is_never_empty(later_trio):
     await trio.testing.wait_all_tasks_blocked()
-    assert not RunQueue().is_empty()
+    queue = RunQueue()
+    assert not (queue.is_empty() or queue.is_idle() or queue.block())
 
 
 async def test_the_current_task_follows_scopes_and_shields():

@@ -2,6 +2,8 @@
 
 import collections
 import ctypes
+import inspect
+import sys
 from dataclasses import replace
 
 import msgpack
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 import messenger
 from messenger._driver.codec import Codec
 from messenger.protocols import features
+from messenger.testing import strategies
 
 from .protocols.pair import HELLO
 from .support import KIB, MIB, connected, is_released, noise, simulated, transfer
@@ -171,3 +174,26 @@ async def test_arrays_that_are_not_contiguous_are_copied_a_slice_at_a_time(fabri
         await link.x.send(arrays)
         same = await link.y.receive() == [each.tobytes() for each in arrays]
         assert same
+
+
+@given(strategies.messages(max_size=300).map(lambda value: (value, ())))
+def test_plain_values_are_packed_and_unpacked_exactly_as_msgpack_would(value):
+    data, codec = msgpack.packb(value), Codec(NEW)
+    assert codec.encode(value)[0] == data
+    assert repr(codec.decode([data])) == repr(msgpack.unpackb(data, strict_map_key=False))
+
+
+@pytest.mark.parametrize("size", [0, 1, 2, 3, 4, 8, 16, 300, 70_000])
+def test_an_extension_of_any_format_arrives_as_msgpack_s_own(size):
+    for value in msgpack.ExtType(5, bytes(size)), msgpack.Timestamp(size << 20, size):
+        (arrived,) = crossed([value])
+        assert arrived == value and type(arrived) is type(value)
+
+
+def test_a_deep_message_needs_little_of_the_caller_s_stack():
+    def dive(frames):
+        return dive(frames - 1) if frames else codec.decode([data])
+
+    value = doubled(0, 400, lambda one: [one])
+    codec, data = Codec(replace(NEW, max_depth=500)), msgpack.packb(value)
+    assert dive(sys.getrecursionlimit() - len(inspect.stack(0)) - 100) == value

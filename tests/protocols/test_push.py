@@ -31,6 +31,7 @@ from messenger.protocols.frames import (
     PUSHED,
     RAW,
     UNIT,
+    WANT,
     Sizes,
     frame,
 )
@@ -532,3 +533,11 @@ def test_a_peer_without_the_feature_may_not_push():
     _, b = opened(shared=features.ALL & ~features.PUSH)
     with pytest.raises(ProtocolError):
         feed(b, segment(announce(FIRST)), Record(CHUNK, FIRST, bytes(UNIT)))
+
+
+def test_a_large_message_that_leaves_no_room_for_its_like_asks_for_credit_in_its_own_segment():
+    a, _ = opened()
+    send(a, [memoryview(bytes(WINDOW // 2))])
+    data = a.output()
+    assert fields(data, WANT) == [[2 * OVERHEAD]] and fields(data, ANNOUNCE)
+    assert [record.kind for record in parse(data)].count(SEGMENT) == 1
