@@ -236,6 +236,21 @@ def test_a_packer_that_finds_no_memory_keeps_nothing_of_that_message():
     assert fresh.result() == [2, 3]
 
 
+async def pack_a_plain_value_with_no_room():
+    codec = Codec(replace(HELLO, max_message_size=1 << 30))
+    value, limits = ["x" * (100 * MIB)], resource.getrlimit(resource.RLIMIT_AS)
+    pages = await trio.Path("/proc/self/statm").read_text()
+    used = int(pages.split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + 20 * MIB, limits[1]))
+    with pytest.raises(MemoryError):
+        codec.encode(value)
+    return codec.encode([5])[0]
+
+
+def test_a_plain_value_that_finds_no_memory_raises():
+    assert Process().start(pack_a_plain_value_with_no_room).result() == b"\x91\x05"
+
+
 @pytest.mark.parametrize("what", ["x", "ab"])
 @pytest.mark.parametrize("after", [None, 0.5])
 @pytest.mark.usefixtures("ctrl_c")

@@ -113,6 +113,15 @@ def test_a_task_does_not_block_while_trio_has_work(disturb):
     assert trio.run(answers, disturb) == (False, False)
 
 
+async def test_a_task_does_not_block_once_it_is_cancelled():
+    queue = RunQueue()
+    await trio.testing.wait_all_tasks_blocked()
+    with trio.CancelScope() as scope:
+        assert queue.is_idle()
+        scope.cancel()
+        assert not queue.is_idle()
+
+
 def test_a_task_does_not_block_on_a_mock_clock():
     assert trio.run(answers, nothing, clock=trio.testing.MockClock()) == (False, False)
 

@@ -33,7 +33,8 @@ _FAILURES = (TypeError, ValueError, OverflowError, BufferError, RecursionError)
 _DECODING_FAILURES = (*_FAILURES, IndexError, msgpack.UnpackException, msgspec.MsgspecError)
 _PLAIN = -1
 _SHALLOW = 32  # msgspec recurses on Python's stack, of which the caller may have left little
-_pack_plain, _unpack_plain = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder().decode
+_pack_into = msgspec.msgpack.Encoder().encode_into  # `encode` crashes if memory runs out
+_unpack_plain = msgspec.msgpack.Decoder().decode
 _FLAT = ValueLimits(1, sys.maxsize, sys.maxsize, MAX_INLINE, msgpack.ExtType)
 
 
@@ -62,13 +63,13 @@ class Codec:
         self._limits = depth, elements
         self._budget = ValueLimits(depth, elements, size, MAX_INLINE, msgpack.ExtType)
         self._plain = ValueLimits(min(depth, _SHALLOW), elements, size, MAX_INLINE, msgpack.ExtType)
-        self._packer = _new_packer()
+        self._packer, self._buffer = _new_packer(), bytearray()
 
     def encode(self, message: object) -> tuple[bytes | list[memoryview], int]:
         """Encode anything but `bytes`: to `bytes`, or to views that may be the caller's memory."""
         try:
             if self._plain.measure(message) == _PLAIN:
-                return _pack_plain(message), PACKED
+                return self._packed_plain(message), PACKED
             if (verdict := self._budget.measure(message)) > 0:
                 raise EncodeError(self._describe(verdict))
             return self._encode_mixed(message)
@@ -95,6 +96,15 @@ class Codec:
     def check_size(self, size: int) -> None:
         if size > self._max_size:
             raise EncodeError(self._describe(errno.EMSGSIZE, f"of {size} bytes "))
+
+    def _packed_plain(self, message: object) -> bytes:
+        buffer = self._buffer
+        try:
+            _pack_into(message, buffer)
+            return bytes(buffer)
+        finally:
+            if len(buffer) > MAX_INLINE:
+                buffer.clear()  # which frees its memory
 
     def _packed(self, message: object) -> bytes:
         try:

@@ -133,7 +133,7 @@ class RunQueue:
         A host loop, a mock clock, an instrument and `wait_all_tasks_blocked` each need every yield.
         """
         is_watched = not self._can_block or self._idle_waiters or len(self._instruments) > 1
-        if is_watched or not self.is_empty():
+        if is_watched or not self.is_empty() or self._task.may_be_cancelled():
             return 0.0
         deadline: float = self._next_deadline()
         return deadline - self._clock.now()
