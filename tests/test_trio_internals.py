@@ -120,6 +120,8 @@ async def test_a_task_does_not_block_once_it_is_cancelled():
         assert queue.is_idle()
         scope.cancel()
         assert not queue.is_idle()
+        await trio.lowlevel.checkpoint()
+    assert scope.cancelled_caught
 
 
 def test_a_task_does_not_block_on_a_mock_clock():
