@@ -1,6 +1,7 @@
 #include "values.h"
 
 #include <errno.h>
+#include <stdbool.h>
 
 enum { WIDEST_SCALAR = 32 }; /* a numpy scalar has a buffer, but is packed as a number */
 
@@ -20,16 +21,36 @@ static Py_ssize_t buffer_size(PyObject *value)
 	return size > WIDEST_SCALAR ? size : 0;
 }
 
-/* Asking for a buffer can run Python, which can change the container that holds this item. */
-static int measure_item(PyObject *item, Py_ssize_t depth, struct msgr_budget *budget)
+/* Returns false, having done nothing, for any value but the commonest. */
+static inline bool measure_scalar(PyObject *value, struct msgr_budget *budget)
 {
-	int error;
+	PyTypeObject *type = Py_TYPE(value);
 
-	Py_INCREF(item);
-	error = msgr_measure(item, depth, budget);
-	Py_DECREF(item);
-	if (error)
-		return error;
+	if (type == &PyUnicode_Type) {
+		budget->size -= PyUnicode_GET_LENGTH(value);
+		return true;
+	}
+	if (type == &PyBytes_Type) {
+		budget->size -= Py_SIZE(value);
+		budget->plain &= Py_SIZE(value) <= budget->largest;
+		return true;
+	}
+	return type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type ||
+	       value == Py_None;
+}
+
+/* Asking for a buffer can run Python, which can change the container that holds this item. */
+static inline int measure_item(PyObject *item, Py_ssize_t depth, struct msgr_budget *budget)
+{
+	if (!measure_scalar(item, budget)) {
+		int error;
+
+		Py_INCREF(item);
+		error = msgr_measure(item, depth, budget);
+		Py_DECREF(item);
+		if (error)
+			return error;
+	}
 	return --budget->elements < 0 ? -E2BIG : budget->size < 0 ? -EMSGSIZE : 0;
 }
 
@@ -51,12 +72,10 @@ static int measure_dict(PyObject *dict, Py_ssize_t depth, struct msgr_budget *bu
 
 static int measure_sequence(PyObject *sequence, Py_ssize_t depth, struct msgr_budget *budget)
 {
-	PyObject *(*get)(PyObject *, Py_ssize_t) =
-		PyList_Check(sequence) ? PyList_GetItem : PyTuple_GetItem;
 	int error = 0;
 
 	for (Py_ssize_t at = 0; !error && at < Py_SIZE(sequence); at++)
-		error = measure_item(get(sequence, at), depth, budget);
+		error = measure_item(PySequence_Fast_GET_ITEM(sequence, at), depth, budget);
 	return error;
 }
 
@@ -64,17 +83,8 @@ int msgr_measure(PyObject *value, Py_ssize_t depth, struct msgr_budget *budget)
 {
 	PyTypeObject *type = Py_TYPE(value);
 
-	if (type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type || value == Py_None)
+	if (measure_scalar(value, budget))
 		return 0;
-	if (type == &PyUnicode_Type) {
-		budget->size -= PyUnicode_GetLength(value);
-		return 0;
-	}
-	if (type == &PyBytes_Type) {
-		budget->size -= Py_SIZE(value);
-		budget->plain &= Py_SIZE(value) <= budget->largest;
-		return 0;
-	}
 	budget->plain &= type == &PyDict_Type || type == &PyList_Type || type == &PyTuple_Type;
 	if (PyDict_Check(value))
 		return depth > 0 ? measure_dict(value, depth - 1, budget) : -ELOOP;

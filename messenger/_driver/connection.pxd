@@ -4,6 +4,7 @@ from .._runtime.primitives cimport Clock
 from .._runtime.scheduling cimport Deferred, Spinner, TimeSlice
 from .._runtime.timer cimport Timer
 from .rail cimport RailDriver
+from .regions cimport RegionTable
 from .waiters cimport Waiters
 
 cdef object ChannelReady
@@ -11,7 +12,8 @@ cdef Py_ssize_t _WORTH_WRITING
 
 
 cdef class ConnectionDriver:
-    cdef public object runtime, terms, codec, regions, ended
+    cdef public object runtime, terms, codec, ended
+    cdef public RegionTable regions
     cdef public core_module.ConnectionCore core
     cdef public bint flush_is_due
     cdef public list[RailDriver] _carriers
@@ -34,6 +36,7 @@ cdef class ConnectionDriver:
     cpdef flush_soon(self)
     cpdef flush(self)
     cdef _send_records(self)
+    cdef _handle(self, event)
     cpdef catch_up(self)
     cpdef bint must_yield(self)
     cdef _rearm(self)

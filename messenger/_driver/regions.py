@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Mapping
-from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import trio
@@ -38,18 +37,15 @@ class RegionCache:
                 region.close()
 
 
-@dataclass(frozen=True, slots=True)
 class _ZeroCopySend:
-    memory: mmap.mmap
-    view: memoryview
-    cache: RegionCache
-    released: trio.Event
+    def __init__(
+        self, memory: mmap.mmap, view: memoryview, cache: RegionCache, released: trio.Event
+    ) -> None:
+        self.memory, self.view, self.cache, self.released = memory, view, cache, released
 
 
 class RegionTable:
     """One connection's registrations. Its `ConnectionDriver` calls it for the core's events."""
-
-    __slots__ = ("_loans", "_sends", "_sources", "_tags")
 
     def __init__(self) -> None:
         self._loans: dict[int, list[Region]] = {}

@@ -1,4 +1,7 @@
-"""What `ConnectionCore.next_event` gives. The driver handles each in order."""
+"""What `ConnectionCore.next_event` gives. The driver handles each in order.
+
+Those that come with each large message are not frozen, which would treble what they cost to make.
+"""
 
 from __future__ import annotations
 
@@ -33,14 +36,14 @@ class ChannelFinished:
     channel: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class MessageReleased:
     """The core no longer reads the memory of the message that was sent with this tag."""
 
     tag: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LoanWanted:
     """Register this memory for the peer to write on those rails, and answer with `lend`."""
 
@@ -49,14 +52,14 @@ class LoanWanted:
     rails: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class LoanEnded:
     """Take back what was lent of this block."""
 
     block: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SourceReleased:
     """No `Write` from this source is needed any more, even one that has yet to start."""
 
