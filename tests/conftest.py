@@ -54,8 +54,8 @@ def _status_dir():
         yield folder
 
 
-@pytest.fixture
-def ctrl_c():
+@pytest.fixture(autouse=True)
+def _ctrl_c():
     """trio takes over the signal only from Python's own handler, which a background job lacks."""
     former = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield

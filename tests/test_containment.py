@@ -253,7 +253,6 @@ def test_a_plain_value_that_finds_no_memory_raises():
 
 @pytest.mark.parametrize("what", ["x", "ab"])
 @pytest.mark.parametrize("after", [None, 0.5])
-@pytest.mark.usefixtures("ctrl_c")
 @simulated(networks=["tcp"])
 async def test_a_close_that_ctrl_c_interrupts_can_be_repeated(fabric, what, after):
     @trio.lowlevel.enable_ki_protection

@@ -171,7 +171,6 @@ def test_each_allocation_of_connecting_can_fail():
     assert sweep.interrupted > 500
 
 
-@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize(
     ("role", "caught"), [("sender", True), ("receiver", True), ("sender", False)]
 )

@@ -161,7 +161,7 @@ async def test_the_current_task_follows_scopes_and_shields():
             await check(False)
 
 
-def test_the_current_task_sees_a_ctrl_c_that_trio_has_put_off(ctrl_c):
+def test_the_current_task_sees_a_ctrl_c_that_trio_has_put_off():
     seen = []
 
     async def main():
