@@ -13,8 +13,10 @@
 #include <sys/types.h>
 
 struct msgr_device;
+struct msgr_domain;
 struct msgr_link;
-struct msgr_region;
+struct msgr_pin;
+struct msgr_window;
 
 /* Loads libibverbs once, and returns NULL or why it cannot. It precedes all else. Blocks. */
 const char *msgr_verbs_load(void);
@@ -67,7 +69,7 @@ enum { MSGR_MIN_SLOTS = 16, MSGR_MAX_SLOTS = 256, MSGR_MIN_SLOT_SIZE = 8192,
 
 struct msgr_link_config {
 	uintptr_t id;
-	bool dialler;
+	bool dialler, relaxed_ordering;
 	uint8_t port;
 	uint16_t pkey_index;
 	uint32_t slots, slot_size; /* for receiving */
@@ -90,9 +92,9 @@ int msgr_link_fd(struct msgr_link *link);
 int msgr_link_set_peer(struct msgr_link *link, uint32_t slots, uint32_t slot_size);
 /* RoCE and InfiniBand. Blocks. */
 int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path);
-/* Says goodbye, and has the card drop whatever is outstanding. */
-void msgr_link_stop(struct msgr_link *link);
-/* Its regions go first. Blocks: Soft-RoCE waits for packets that are queued, siw for TCP. */
+/* If it has a loan or an unfinished ticket, stops it, so that the card touches no pin for it. */
+void msgr_link_withdraw(struct msgr_link *link);
+/* Blocks: Soft-RoCE waits for packets that are queued, siw for TCP. */
 void msgr_link_free(struct msgr_link *link);
 
 /* iWARP. All but msgr_cm_fd block, though msgr_cm_advance no longer does once it has returned 1. */
@@ -111,7 +113,8 @@ struct iovec;
 /*
  * The data path never blocks, and its failures are final. -ESHUTDOWN: the peer closed the link.
  * -ETIMEDOUT: retries ran out. -ECONNRESET: work was flushed, or iWARP's connection broke.
- * -EREMOTEIO: another bad completion. -EPROTO: the peer broke the rules of slots.
+ * -EACCES: its first WRITE, or a window, was refused. -EREMOTEIO: another bad completion.
+ * -EPROTO: the peer broke the rules of slots.
  *
  * Sending uses up `parts`, which hold `size` bytes in all.
  */
@@ -127,9 +130,6 @@ struct msgr_room msgr_link_reserve(struct msgr_link *link);
 int msgr_link_commit(struct msgr_link *link, size_t size);
 
 ssize_t msgr_link_receive(struct msgr_link *link, void *buffer, size_t size);
-/* Returns 1, or 0 if the send queue is full. */
-int msgr_link_write(struct msgr_link *link, struct msgr_region *source, size_t offset,
-		    uint32_t size, uint64_t address, uint32_t key);
 /* True if there is something to do. If not, the descriptor signals the next completion. */
 bool msgr_link_ready_or_arm(struct msgr_link *link, bool to_write);
 /* To be called when the descriptor has signalled. */
@@ -144,9 +144,45 @@ struct msgr_completion {
 /* The completion that failed the link. Its status is 0 if none did. */
 struct msgr_completion msgr_link_failure(struct msgr_link *link);
 
-int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool lend,
-		       struct msgr_region **region);
-uint64_t msgr_region_address(struct msgr_region *region);
-uint32_t msgr_region_key(struct msgr_region *region);
-/* A failure stops the link, and the memory stays pinned. */
-int msgr_region_free(struct msgr_link *link, struct msgr_region *region);
+/* A link's domain may be other links' too. Any thread may pin in it, and that blocks. */
+struct msgr_domain *msgr_link_domain(struct msgr_link *link);
+bool msgr_domain_has_windows(struct msgr_domain *domain);
+void msgr_domain_hold(struct msgr_domain *domain);
+void msgr_domain_put(struct msgr_domain *domain);
+/* In a domain with no windows, the peer can write to a writable pin for as long as it lasts. */
+int msgr_pin_create(struct msgr_domain *domain, uintptr_t address, size_t size, bool writable,
+		    struct msgr_pin **pin);
+/* No loan or unfinished WRITE may use it. After a failure the memory may stay pinned. */
+int msgr_pin_free(struct msgr_pin *pin);
+
+/* Bytes of this process, and where they go in another. Both are little-endian. */
+struct msgr_run {
+	uint64_t address, size;
+};
+
+struct msgr_target {
+	uint64_t address;
+	uint32_t key, size;
+};
+
+/*
+ * Lending, taking back and writing each go on after the call returns, and take a ticket. Runs that
+ * lie outside their pin are -ERANGE.
+ *
+ * Lending fills in a target for each run. `with_gaps` lets it lend what lies between them too. If
+ * it fails, nothing is lent.
+ */
+int msgr_link_lend(struct msgr_link *link, struct msgr_pin *pin, const struct msgr_run *runs,
+		   size_t count, bool with_gaps, struct msgr_target *targets,
+		   struct msgr_window **loan);
+void msgr_link_take_back(struct msgr_link *link, struct msgr_window *loan);
+/* Skips `offset` bytes of the targets. Returns how many bytes the send queue had room for. */
+ssize_t msgr_link_write(struct msgr_link *link, struct msgr_pin *pin, const struct msgr_run *runs,
+			size_t count, const struct msgr_target *targets, size_t target_count,
+			size_t offset);
+/* The latest ticket. They finish in order. */
+uint64_t msgr_link_ticket(struct msgr_link *link);
+/* If not, the link counts as ready to read from when it has, until this is called again. */
+bool msgr_link_has_finished(struct msgr_link *link, uint64_t ticket);
+/* The error that has failed it, or 0. */
+int msgr_link_error(struct msgr_link *link);

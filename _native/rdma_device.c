@@ -53,6 +53,7 @@ int msgr_device_open(const char *name, struct msgr_device **result)
 	error = msgr_set_nonblocking(device->context->async_fd);
 	if (error)
 		goto close_context;
+	pthread_mutex_init(&device->lock, NULL);
 	device->references = 1;
 	device->generation = msgr_generation;
 	*result = device;
@@ -165,7 +166,7 @@ int msgr_device_pkey(struct msgr_device *device, uint8_t port, int index)
 
 int msgr_device_event(struct msgr_device *device, struct msgr_event *event)
 {
-	bool iwarp = device->context->device->transport_type == IBV_TRANSPORT_IWARP;
+	bool iwarp = msgr_is_iwarp(device);
 	struct ibv_async_event raw;
 
 	if (device->generation != msgr_generation)

@@ -1,8 +1,7 @@
 /*
- * Making, connecting and freeing links and their regions. The data path is in rdma_stream.c.
+ * Making, connecting and freeing links. The data path is in rdma_stream.c.
  *
- * - A link shares nothing but its device. With a protection domain of its own, a key that it
- *   lends is of no use to any other peer.
+ * - A link shares its device, and perhaps its protection domain: see rdma_memory.c.
  * - Its completion queue has room for every request that can be outstanding, signalled or not,
  *   so it cannot overrun even when all are flushed.
  * - Teardown waits for no completion: a device that has been reset sends none.
@@ -39,14 +38,14 @@ static int create_pool(struct msgr_link *link)
 	/* A child has no use for it, and on old kernels would take the pinned pages from us. */
 	if (madvise(pool, size, MADV_DONTFORK))
 		return -errno;
-	link->pool_mr = msgr_ibv.reg_mr(link->pd, pool, size, IBV_ACCESS_LOCAL_WRITE);
+	link->pool_mr =
+		msgr_register(link->domain, pool, size, (uintptr_t)pool, IBV_ACCESS_LOCAL_WRITE);
 	return link->pool_mr ? 0 : msgr_errno();
 }
 
-static int create_pd(struct msgr_link *link)
+static int join_domain(struct msgr_link *link)
 {
-	link->pd = msgr_ibv.alloc_pd(link->device->context);
-	return link->pd ? 0 : msgr_errno();
+	return msgr_domain_get(link->device, link->config.relaxed_ordering, &link->domain);
 }
 
 static int create_channel(struct msgr_link *link)
@@ -85,7 +84,7 @@ static int create_qp(struct msgr_link *link)
 			},
 		};
 
-		link->qp = msgr_ibv.create_qp(link->pd, &attr);
+		link->qp = msgr_ibv.create_qp(link->domain->pd, &attr);
 		if (link->qp) {
 			link->max_inline = MIN(attr.cap.max_inline_data, inline_sizes[i]);
 			return 0;
@@ -111,7 +110,7 @@ static const struct {
 	const char *verb;
 	int (*run)(struct msgr_link *link);
 } steps[] = {
-	{ "ibv_alloc_pd", create_pd },
+	{ "ibv_alloc_pd", join_domain },
 	{ "ibv_reg_mr", create_pool },
 	{ "ibv_create_comp_channel", create_channel },
 	{ "ibv_create_cq", create_cq },
@@ -141,7 +140,7 @@ int msgr_link_create(struct msgr_device *device, const struct msgr_link_config *
 	device->references++;
 	link->device = device;
 	link->ops = &device->context->ops;
-	link->iwarp = device->context->device->transport_type == IBV_TRANSPORT_IWARP;
+	link->iwarp = msgr_is_iwarp(device);
 	link->config = *config;
 	link->generation = msgr_generation;
 	for (; link->spent_count < config->slots; link->spent_count++)
@@ -170,6 +169,11 @@ uint32_t msgr_link_qpn(struct msgr_link *link)
 int msgr_link_fd(struct msgr_link *link)
 {
 	return link->channel->fd;
+}
+
+struct msgr_domain *msgr_link_domain(struct msgr_link *link)
+{
+	return link->domain;
 }
 
 int msgr_link_set_peer(struct msgr_link *link, uint32_t slots, uint32_t slot_size)
@@ -229,7 +233,8 @@ static int unless_gone(int error)
 	return error == EIO ? 0 : -error;
 }
 
-void msgr_link_stop(struct msgr_link *link)
+/* Says goodbye, and has the card drop whatever is outstanding. */
+static void stop(struct msgr_link *link)
 {
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
 
@@ -238,12 +243,21 @@ void msgr_link_stop(struct msgr_link *link)
 	msgr_ibv.modify_qp(link->qp, &attr, IBV_QP_STATE);
 }
 
+void msgr_link_withdraw(struct msgr_link *link)
+{
+	if (link->generation == msgr_generation && (link->loans || link->finished < link->issued)) {
+		stop(link);
+		msgr_link_free_windows(link, false);
+	}
+}
+
 void msgr_link_free(struct msgr_link *link)
 {
 	if (link->generation != msgr_generation)
 		return;
 	if (link->qp) {
-		msgr_link_stop(link);
+		stop(link);
+		msgr_link_free_windows(link, true);
 		/* The connection holds a reference to the queue pair, for which siw would wait. */
 		if (link->cm)
 			msgr_cm_free(link->cm);
@@ -257,83 +271,9 @@ void msgr_link_free(struct msgr_link *link)
 	/* After EIO the library still counts the queue as a user of the channel, and refuses. */
 	if (link->channel && msgr_ibv.destroy_comp_channel(link->channel))
 		close(link->channel->fd);
-	if (link->pd)
-		msgr_ibv.dealloc_pd(link->pd);
+	if (link->domain)
+		msgr_domain_put(link->domain);
 	msgr_device_put(link->device);
+	free(link->windows);
 	free(link);
-}
-
-/* Unless the kernel copies pinned pages, they are hidden from a child, neighbours and all. */
-static bool is_safe_to_pin(const void *address, size_t size)
-{
-	if (msgr_fork_support == IBV_FORK_UNNEEDED)
-		return true;
-	return msgr_fork_support == IBV_FORK_ENABLED &&
-	       ((uintptr_t)address | size) % sysconf(_SC_PAGESIZE) == 0;
-}
-
-/*
- * A card may give a new region the key of one just freed, and a late WRITE would then land in it.
- * So each loan gets addresses of its own. They keep the offset within a huge page, as cards need.
- */
-static uint64_t next_address(struct msgr_link *link, void *address, size_t size)
-{
-	const uint64_t page = 2 << 20, span = 1ull << 46;
-	uint64_t start = span + link->lent % span + (uintptr_t)address % page;
-
-	link->lent += (size / page + 2) * page;
-	return start;
-}
-
-int msgr_region_create(struct msgr_link *link, void *address, size_t size, bool lend,
-		       struct msgr_region **result)
-{
-	int access = lend ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE : 0;
-	struct msgr_region *region;
-
-	if (link->generation != msgr_generation)
-		return -ECHILD;
-	if (!is_safe_to_pin(address, size))
-		return -EOPNOTSUPP;
-	region = malloc(sizeof(*region));
-	if (!region)
-		return -ENOMEM;
-	if (lend && !link->iwarp) { /* siw ignores the address that it is given */
-		region->address = next_address(link, address, size);
-		region->mr = msgr_ibv.reg_mr_iova(link->pd, address, size, region->address, access);
-	} else {
-		region->address = (uintptr_t)address;
-		region->mr = msgr_ibv.reg_mr(link->pd, address, size, access);
-	}
-	if (!region->mr) {
-		int error = msgr_errno();
-
-		free(region);
-		return error;
-	}
-	*result = region;
-	return 0;
-}
-
-uint64_t msgr_region_address(struct msgr_region *region)
-{
-	return region->address;
-}
-
-uint32_t msgr_region_key(struct msgr_region *region)
-{
-	return region->mr->rkey;
-}
-
-int msgr_region_free(struct msgr_link *link, struct msgr_region *region)
-{
-	int error;
-
-	if (link->generation != msgr_generation)
-		return 0;
-	error = msgr_ibv.dereg_mr(region->mr);
-	free(region);
-	if (error) /* even EIO, which may be one failed command on a card that lives */
-		msgr_link_stop(link);
-	return unless_gone(error);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <errno.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 #include "rdma.h"
@@ -8,6 +9,7 @@
 
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 
 /* libibverbs. Each member is the function of that name with `ibv_` before it. */
 struct msgr_verbs {
@@ -27,9 +29,8 @@ struct msgr_verbs {
 	const char *(*wc_status_str)(int status);
 	struct ibv_pd *(*alloc_pd)(struct ibv_context *context);
 	int (*dealloc_pd)(struct ibv_pd *pd);
-	struct ibv_mr *(*reg_mr)(struct ibv_pd *pd, void *address, size_t size, int access);
-	struct ibv_mr *(*reg_mr_iova)(struct ibv_pd *pd, void *address, size_t size, uint64_t iova,
-				      int access);
+	struct ibv_mr *(*reg_mr_iova2)(struct ibv_pd *pd, void *address, size_t size, uint64_t iova,
+				       unsigned int access);
 	int (*dereg_mr)(struct ibv_mr *mr);
 	struct ibv_comp_channel *(*create_comp_channel)(struct ibv_context *context);
 	int (*destroy_comp_channel)(struct ibv_comp_channel *channel);
@@ -70,15 +71,34 @@ struct msgr_device {
 	struct ibv_device_attr attr;
 	atomic_uint references;
 	unsigned int generation;
+	pthread_mutex_t lock; /* for `shared`, and for letting go of a domain */
+	struct msgr_domain *shared;
 };
 
-struct msgr_region {
+static inline bool msgr_is_iwarp(struct msgr_device *device)
+{
+	return device->context->device->transport_type == IBV_TRANSPORT_IWARP;
+}
+
+struct msgr_domain {
+	struct msgr_device *device;
+	struct ibv_pd *pd;
+	atomic_uint references;
+	unsigned int access; /* for every registration */
+	bool has_windows;
+	uint64_t lent; /* how much address space its loans have used */
+};
+
+struct msgr_pin {
+	struct msgr_domain *domain;
 	struct ibv_mr *mr;
-	uint64_t address; /* as the peer knows it */
+	uint64_t iova;
+	bool writable;
 };
 
 enum {
 	MSGR_SEND_DEPTH = 128,
+	MSGR_MAX_WINDOWS = 1024, /* for each link */
 	/* Credits go back on their own once this fraction of them is owed. */
 	MSGR_CREDIT_SHARES = 4,
 	/* Slots that data may not use: one for each share, and one for the goodbye. */
@@ -87,6 +107,26 @@ enum {
 
 struct msgr_arrival {
 	uint32_t slot, offset, end;
+};
+
+struct msgr_window {
+	struct ibv_mw *mw;
+	uint32_t key, former_key; /* a bind names the window by the key that it had before */
+	struct ibv_mw_bind_info bind;
+	struct msgr_window *next; /* in its loan */
+	uint64_t closed_by; /* the ticket after which it is not bound */
+};
+
+struct msgr_window_request {
+	struct msgr_window *window;
+	int opcode;
+	bool has_ticket;
+};
+
+struct msgr_windows {
+	uint32_t count, free_count, head, tail;
+	struct msgr_window all[MSGR_MAX_WINDOWS], *free[MSGR_MAX_WINDOWS];
+	struct msgr_window_request queue[2 * MSGR_MAX_WINDOWS];
 };
 
 struct msgr_link {
@@ -99,7 +139,7 @@ struct msgr_link {
 
 	struct msgr_device *device;
 	struct ibv_context_ops *ops;
-	struct ibv_pd *pd;
+	struct msgr_domain *domain;
 	struct ibv_comp_channel *channel;
 	struct ibv_cq *cq;
 	struct ibv_qp *qp;
@@ -107,7 +147,12 @@ struct msgr_link {
 	struct msgr_cm *cm;
 	uint8_t *pool; /* the ring, then the slots */
 	size_t pool_size;
-	uint64_t lent; /* how much address space its loans have used */
+
+	/* Lending and writing. */
+	struct msgr_windows *windows;
+	uint32_t loans;
+	uint64_t issued, finished, watched; /* tickets */
+	bool has_written;
 
 	/* Sending. Counters of requests and of ring bytes run freely and wrap. */
 	uint32_t max_inline, peer_slot_size, peer_credits, credits;
@@ -130,5 +175,14 @@ static inline int msgr_link_fail(struct msgr_link *link, int error)
 }
 
 int msgr_link_post_receives(struct msgr_link *link);
+void msgr_link_post_windows(struct msgr_link *link);
 void msgr_link_say_goodbye(struct msgr_link *link);
+
+int msgr_domain_get(struct msgr_device *device, bool relaxed_ordering, struct msgr_domain **domain);
+struct ibv_mr *msgr_register(struct msgr_domain *domain, void *address, size_t size, uint64_t iova,
+			     unsigned int access);
+bool msgr_pin_covers(const struct msgr_link *link, const struct msgr_pin *pin,
+		     const struct msgr_run *runs, size_t count);
+/* Once the link has stopped: those that may still be bound, or all. */
+void msgr_link_free_windows(struct msgr_link *link, bool all);
 void msgr_cm_free(struct msgr_cm *cm);

@@ -10,9 +10,12 @@
  * - A send request and its part of the ring are free only once a completion for it, or for a
  *   later one, has been polled. Under a quarter of either is ever unsignalled, so whoever finds
  *   no room has a completion coming.
+ * - The last request of each ticket is signalled. Requests for windows are posted before any later
+ *   WRITE, so tickets finish in order.
  * - A failed completion has no valid opcode, so wr_id tells sends from receives.
  * - Errors are final, but bytes that arrived before one can still be read.
  */
+#include <endian.h>
 #include <string.h>
 #include <sys/uio.h>
 
@@ -26,6 +29,8 @@ enum {
 };
 
 #define ID_SEND (1ull << 32)
+#define ID_TICKET (1ull << 33)
+#define ID_WRITE (1ull << 34)
 
 struct chain {
 	struct ibv_send_wr requests[BATCH];
@@ -53,6 +58,14 @@ static uint32_t send_room(struct msgr_link *link)
 	return queue_has_room(link) ? MIN(MIN(unused, to_end), link->peer_slot_size) : 0;
 }
 
+static void make_signalled(struct msgr_link *link, struct ibv_send_wr *request, uint64_t id)
+{
+	request->wr_id |= id;
+	request->send_flags |= IBV_SEND_SIGNALED;
+	link->signalled = link->posted;
+	link->ring_signalled = link->ring_head;
+}
+
 static struct ibv_send_wr *add_request(struct msgr_link *link, struct chain *chain, int opcode,
 				       struct ibv_sge piece)
 {
@@ -64,17 +77,14 @@ static struct ibv_send_wr *add_request(struct msgr_link *link, struct chain *cha
 	*request = (struct ibv_send_wr){
 		.wr_id = ID_SEND | link->posted,
 		.sg_list = &chain->pieces[chain->count],
-		.num_sge = 1,
+		.num_sge = piece.length > 0,
 		.opcode = opcode,
 		.send_flags = is_inline ? IBV_SEND_INLINE : 0,
 	};
 	/* siw lends TCP the pages of an unsignalled request, for longer than we could know. */
 	if ((link->iwarp && !is_inline) || link->posted - link->signalled >= MSGR_SEND_DEPTH / 4 ||
-	    link->ring_head - link->ring_signalled >= link->config.ring_size / 4) {
-		request->send_flags |= IBV_SEND_SIGNALED;
-		link->signalled = link->posted;
-		link->ring_signalled = link->ring_head;
-	}
+	    link->ring_head - link->ring_signalled >= link->config.ring_size / 4)
+		make_signalled(link, request, 0);
 	if (chain->count++)
 		request[-1].next = request;
 	return request;
@@ -126,6 +136,35 @@ static void send_header(struct msgr_link *link, uint8_t flags)
 void msgr_link_say_goodbye(struct msgr_link *link)
 {
 	send_header(link, FLAG_GOODBYE);
+}
+
+void msgr_link_post_windows(struct msgr_link *link)
+{
+	struct msgr_windows *table = link->windows;
+	struct chain chain;
+
+	chain.count = 0;
+	while (table && table->head != table->tail && !link->error && queue_has_room(link)) {
+		struct msgr_window_request *next = &table->queue[table->head++ % ARRAY_SIZE(table->queue)];
+		struct msgr_window *window = next->window;
+		struct ibv_send_wr *request = add_request(link, &chain, next->opcode, (struct ibv_sge){ 0 });
+
+		if (next->opcode == IBV_WR_BIND_MW) {
+			request->bind_mw.mw = window->mw;
+			request->bind_mw.rkey = window->key;
+			request->bind_mw.bind_info = window->bind;
+			window->mw->rkey = window->former_key;
+		} else {
+			request->invalidate_rkey = window->former_key = window->key;
+			request->send_flags |= IBV_SEND_FENCE;
+			table->free[table->free_count++] = window;
+		}
+		if (next->has_ticket)
+			make_signalled(link, request, ID_TICKET);
+		if (chain.count == BATCH)
+			post_chain(link, &chain);
+	}
+	post_chain(link, &chain);
 }
 
 int msgr_link_post_receives(struct msgr_link *link)
@@ -195,6 +234,9 @@ static void on_failure(struct msgr_link *link, const struct ibv_wc *wc)
 	/* siw has no other status for a send whose TCP connection breaks under it. */
 	if (flushed || (link->iwarp && wc->status == IBV_WC_LOC_QP_OP_ERR))
 		link->error = -ECONNRESET;
+	else if (wc->status == IBV_WC_MW_BIND_ERR ||
+		 (wc->status == IBV_WC_REM_ACCESS_ERR && !link->has_written))
+		link->error = -EACCES;
 	else
 		link->error = wc->status == IBV_WC_RETRY_EXC_ERR ? -ETIMEDOUT : -EREMOTEIO;
 }
@@ -213,6 +255,8 @@ static void progress(struct msgr_link *link)
 			if (wc->status != IBV_WC_SUCCESS) {
 				on_failure(link, wc);
 			} else if (wc->wr_id & ID_SEND) {
+				link->finished += (bool)(wc->wr_id & ID_TICKET);
+				link->has_written |= (bool)(wc->wr_id & ID_WRITE);
 				link->retired = wc->wr_id;
 				link->ring_tail =
 					link->ring_after[(link->retired - 1) % MSGR_SEND_DEPTH];
@@ -224,6 +268,8 @@ static void progress(struct msgr_link *link)
 	if (count < 0)
 		msgr_link_fail(link, -EIO);
 	replenish(link);
+	if (link->windows)
+		msgr_link_post_windows(link);
 }
 
 static bool can_send(struct msgr_link *link)
@@ -321,34 +367,100 @@ ssize_t msgr_link_receive(struct msgr_link *link, void *buffer, size_t size)
 	return done;
 }
 
-int msgr_link_write(struct msgr_link *link, struct msgr_region *source, size_t offset,
-		    uint32_t size, uint64_t address, uint32_t key)
+/* Adds a WRITE for what is left of the run or of the target, whichever is less. */
+static struct ibv_send_wr *add_write(struct msgr_link *link, struct chain *chain, uint32_t key,
+				     const struct msgr_run *run, size_t into_run,
+				     const struct msgr_target *target, size_t into_target)
 {
-	struct ibv_sge piece = { (uintptr_t)source->mr->addr + offset, size, source->mr->lkey };
-	struct ibv_send_wr *request;
+	uint32_t size = MIN(le64toh(run->size) - into_run, le32toh(target->size) - into_target);
+	struct ibv_sge piece = { le64toh(run->address) + into_run, size, key };
+	struct ibv_send_wr *request = add_request(link, chain, IBV_WR_RDMA_WRITE, piece);
+
+	request->wr.rdma.remote_addr = le64toh(target->address) + into_target;
+	request->wr.rdma.rkey = le32toh(target->key);
+	return request;
+}
+
+static bool targets_hold(const struct msgr_run *runs, size_t count,
+			 const struct msgr_target *targets, size_t target_count, uint64_t offset)
+{
+	uint64_t room = 0;
+
+	while (count)
+		offset += le64toh(runs[--count].size);
+	while (target_count)
+		room += le32toh(targets[--target_count].size);
+	return offset <= room;
+}
+
+ssize_t msgr_link_write(struct msgr_link *link, struct msgr_pin *pin, const struct msgr_run *runs,
+			size_t count, const struct msgr_target *targets, size_t target_count,
+			size_t offset)
+{
+	const struct msgr_run *end = runs + count;
+	size_t done = 0, into_run = 0;
 	struct chain chain;
 
 	if (link->generation != msgr_generation)
 		return -ECHILD;
-	if (offset > source->mr->length || size > source->mr->length - offset)
+	if (pin->iova != (uintptr_t)pin->mr->addr || !msgr_pin_covers(link, pin, runs, count) ||
+	    !targets_hold(runs, count, targets, target_count, offset))
 		return -ERANGE;
 	progress(link);
-	if (link->error || !queue_has_room(link))
-		return link->error;
-	if (!size) /* some cards read a length of 0 as 2 GiB */
-		return 1;
 	chain.count = 0;
-	request = add_request(link, &chain, IBV_WR_RDMA_WRITE, piece);
-	request->wr.rdma.remote_addr = address;
-	request->wr.rdma.rkey = key;
+	while (runs < end && !link->error && queue_has_room(link)) {
+		struct ibv_send_wr *request;
+
+		while (offset >= le32toh(targets->size))
+			offset -= le32toh(targets++->size);
+		request = add_write(link, &chain, pin->mr->lkey, runs, into_run, targets, offset);
+		done += request->sg_list->length;
+		offset += request->sg_list->length;
+		into_run += request->sg_list->length;
+		if (into_run == le64toh(runs->size)) {
+			runs++;
+			into_run = 0;
+		}
+		if (runs == end || !queue_has_room(link)) {
+			make_signalled(link, request, ID_TICKET | ID_WRITE);
+			link->issued++;
+		}
+		if (chain.count == BATCH)
+			post_chain(link, &chain);
+	}
 	post_chain(link, &chain);
-	return link->error ?: 1;
+	/* Part of a chain may be live, and this ticket never finishes. */
+	link->issued += link->error && done;
+	return link->error ?: (ssize_t)done;
+}
+
+uint64_t msgr_link_ticket(struct msgr_link *link)
+{
+	return link->issued;
+}
+
+bool msgr_link_has_finished(struct msgr_link *link, uint64_t ticket)
+{
+	if (link->finished < ticket && link->generation == msgr_generation)
+		progress(link);
+	link->watched = link->finished < ticket ? ticket : 0;
+	return !link->watched;
+}
+
+int msgr_link_error(struct msgr_link *link)
+{
+	if (link->generation != msgr_generation)
+		return -ECHILD;
+	progress(link);
+	return link->error;
 }
 
 static bool is_ready(struct msgr_link *link, bool to_write)
 {
 	progress(link);
-	return link->error || (to_write ? can_send(link) : link->arrival_count > 0);
+	if (link->error || to_write)
+		return link->error || can_send(link);
+	return link->arrival_count || (link->watched && link->finished >= link->watched);
 }
 
 /*

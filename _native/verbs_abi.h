@@ -29,6 +29,12 @@ enum {
 
 	IBV_ACCESS_LOCAL_WRITE = 1,
 	IBV_ACCESS_REMOTE_WRITE = 2,
+	IBV_ACCESS_MW_BIND = 1 << 4,
+	IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+
+	IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
+	IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
+	IBV_MW_TYPE_2 = 2,
 
 	IBV_QPT_RC = 2,
 	IBV_QPS_INIT = 1,
@@ -54,12 +60,17 @@ enum {
 
 	IBV_WR_RDMA_WRITE = 0,
 	IBV_WR_SEND = 2,
+	IBV_WR_LOCAL_INV = 7,
+	IBV_WR_BIND_MW = 8,
+	IBV_SEND_FENCE = 1,
 	IBV_SEND_SIGNALED = 2,
 	IBV_SEND_INLINE = 8,
 
 	IBV_WC_SUCCESS = 0,
 	IBV_WC_LOC_QP_OP_ERR = 2,
 	IBV_WC_WR_FLUSH_ERR = 5,
+	IBV_WC_MW_BIND_ERR = 6,
+	IBV_WC_REM_ACCESS_ERR = 10,
 	IBV_WC_RETRY_EXC_ERR = 12,
 
 	IBV_EVENT_CQ_ERR = 0,
@@ -120,7 +131,8 @@ struct ibv_device_attr {
 	uint32_t ids_[3];
 	int max_qp;
 	int max_qp_wr;
-	int limits_[4];
+	unsigned int device_cap_flags;
+	int limits_[3];
 	int max_cqe;
 	int more_limits_[22];
 	uint16_t max_pkeys;
@@ -151,6 +163,21 @@ struct ibv_sge {
 	uint32_t lkey;
 };
 
+struct ibv_mr;
+
+struct ibv_mw {
+	void *parents_[2];
+	uint32_t rkey;
+	char rest_;
+};
+
+struct ibv_mw_bind_info {
+	struct ibv_mr *mr;
+	uint64_t addr;
+	uint64_t length;
+	unsigned int mw_access_flags;
+};
+
 struct ibv_send_wr {
 	uint64_t wr_id;
 	struct ibv_send_wr *next;
@@ -158,7 +185,7 @@ struct ibv_send_wr {
 	int num_sge;
 	int opcode;
 	unsigned int send_flags;
-	uint32_t imm_data;
+	uint32_t invalidate_rkey;
 	union {
 		struct {
 			uint64_t remote_addr;
@@ -171,12 +198,10 @@ struct ibv_send_wr {
 	} wr;
 	uint32_t xrc_;
 	struct {
-		void *mw;
+		struct ibv_mw *mw;
 		uint32_t rkey;
-		void *mr;
-		uint64_t range[2];
-		unsigned int access;
-	} bind_;
+		struct ibv_mw_bind_info bind_info;
+	} bind_mw;
 };
 
 struct ibv_recv_wr {
@@ -200,7 +225,11 @@ struct ibv_pd;
 struct ibv_qp;
 
 struct ibv_context_ops {
-	void *before_cq_[11];
+	void *before_mw_[7];
+	struct ibv_mw *(*alloc_mw)(struct ibv_pd *pd, int type);
+	void *bind_mw_;
+	int (*dealloc_mw)(struct ibv_mw *mw);
+	void *before_cq_;
 	int (*poll_cq)(struct ibv_cq *cq, int count, struct ibv_wc *wc);
 	int (*req_notify_cq)(struct ibv_cq *cq, int solicited_only);
 	void *before_post_[12];

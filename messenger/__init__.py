@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._api.channel import Channel
 from ._api.connection import Connection
-from ._api.memory import Buffer
+from ._api.memory import Buffer, Region
 from ._api.messenger import Messenger, open_messenger
+from ._api.sharing import RemoteRegion
 from ._errors import (
+    AccessError,
     BufferMismatch,
     ChannelBroken,
     ClosedError,
@@ -30,6 +32,7 @@ from ._statistics import (
 from .protocols.errors import MessengerError, ProtocolError, Reason
 
 __all__ = [
+    "AccessError",
     "Buffer",
     "BufferMismatch",
     "Channel",
@@ -53,6 +56,8 @@ __all__ = [
     "RailEvent",
     "RailStatistics",
     "Reason",
+    "Region",
+    "RemoteRegion",
     "dispatch",
     "open_messenger",
     "rpc",

@@ -32,7 +32,11 @@ class DecodeError(MessengerError, ValueError):
 
 
 class BufferMismatch(MessengerError, ValueError):
-    """The next message does not suit `receive_into`'s buffer. It is still there to receive."""
+    """A buffer does not suit its use. After `receive_into`, the message is still there."""
+
+
+class AccessError(Explained, ValueError):
+    """A read or write is out of bounds, is beyond the access given, or has outlasted its share."""
 
 
 class ClosedError(MessengerError, trio.ClosedResourceError):

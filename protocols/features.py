@@ -14,5 +14,7 @@ TUPLE_KEYS: Final = 16
 """An array that is a map's key is decoded, as a tuple."""
 PUSH: Final = 32
 """The chunks of a message that fits the window may follow its announcement with no grant."""
+MEMORY: Final = 64
+"""An end may share memory, which the other reads and writes by frames on channel 0."""
 
-ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH
+ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY

@@ -26,6 +26,11 @@ RESET: Final = 11  # reason: as EOF, but the sender gave up
 STOP: Final = 12  # reason: nothing more will be read
 SIZES: Final = 13  # `MAX_PARTS` sizes, which come before those in the next ANNOUNCE
 PULL: Final = 14  # whether messages that are worth it should wait for the receiver's own buffer
+READ: Final = 15  # as GRANT, of a part that is asked for, and then a share's token and its pieces
+WRITE: Final = 16  # part number, a share's token, its pieces
+
+TRANSFERS: Final = 0
+"""The channel of READ and WRITE. There DONE, RESET and STOP begin with a part's number."""
 
 OVERHEAD: Final = 96
 """What each message costs of a window beyond its bytes: about what Python needs to hold it."""
@@ -40,7 +45,9 @@ BLOCK: Final = 4 << 20
 PUSHED: Final = 1 << 62
 """Blocks that are pushed have numbers above this, and those that are granted below."""
 MIN_PULL: Final = 256 << 10
-"""For less, a copy costs less than to wait for the receiver's memory, or to register it."""
+"""For less, a copy costs less than to wait for the receiver's memory."""
+MIN_PIN: Final = 1 << 20
+"""For less, a copy costs less than to register memory for one message."""
 MAX_COUNT: Final = 1 << 61
 """No size or count reaches this, so that sums of them fit in a machine word."""
 MAX_PARTS: Final = 1024

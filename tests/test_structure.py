@@ -17,13 +17,14 @@ from .source import MODULES, Module, compiled_sources
 ARCHITECTURE = Path(__file__).parents[1] / "docs" / "architecture.md"
 
 # What each folder or module of the package may import, besides itself.
-_NATIVE = {"_native", "_bytes"}
+_NATIVE = {"_native", "_bytes", "_pieces"}
 _COMMON = {"protocols", "_errors", "_log", "_statistics"}
 _HOST = _COMMON | {"fabric", "transports", "_config"}
 _LAYER = _COMMON | {"_api"}
 MAY_IMPORT = {
     "_native": set(),
     "_bytes": set(),
+    "_pieces": set(),
     "_log": set(),
     "protocols": _NATIVE,
     "_errors": {"protocols"},
@@ -33,13 +34,13 @@ MAY_IMPORT = {
     "_config": _COMMON | {"fabric"},
     "_runtime": _HOST,
     "_admin": _COMMON | {"_runtime"},
-    "_driver": _COMMON | {"transports", "_runtime", "_bytes"},
+    "_driver": _COMMON | {"transports", "_runtime", "_bytes", "_pieces"},
     "_paths": _HOST | {"_runtime", "_driver"},
-    "_api": _HOST | {"_bytes", "_runtime", "_driver", "_paths", "_admin"},
+    "_api": _HOST | {"_bytes", "_pieces", "_runtime", "_driver", "_paths", "_admin"},
     "rpc": _LAYER,
     "dispatch": _LAYER,
     "metrics": _LAYER,
-    "testing": _HOST | {"_bytes", "_runtime", "_api"},
+    "testing": _HOST | {"_bytes", "_pieces", "_runtime", "_api"},
     "cli": _HOST | {"_runtime", "_admin", "_api", "rpc"},
     "__main__": {"cli"},
     "": _LAYER | {"rpc", "dispatch", "testing"},

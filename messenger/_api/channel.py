@@ -17,8 +17,9 @@ from trio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._driver.channel import ChannelDriver
 from .._driver.connection import ConnectionDriver
-from .._driver.views import release, writable_view
-from .._errors import ChannelBroken, ClosedError, CloseTimeout, EncodeError
+from .._driver.pins import pins_of
+from .._driver.views import part_of, release, writable_view
+from .._errors import ChannelBroken, ClosedError, CloseTimeout
 from .._runtime.interrupts import protected
 from .._statistics import ChannelStatistics
 from ..protocols.connection import (
@@ -29,7 +30,7 @@ from ..protocols.connection import (
 )
 from ..protocols.errors import MessengerError, OutOfMemory, Reason
 from ..protocols.frames import RAW
-from .memory import Buffer
+from .memory import Buffer, Region, open_region
 from .stream import ChannelStream
 
 RESERVED = "messenger."
@@ -114,32 +115,35 @@ class Channel(trio.abc.Channel[Any]):
             self._contain(error)
             raise
 
-    async def send_from(self, buffer: Buffer, size: int | None = None) -> trio.Event:
-        """Send the first `size` bytes of a buffer from `Messenger.allocate`, with no copy.
+    async def send_from(
+        self, buffer: Region | Buffer, size: int | None = None, *, offset: int = 0
+    ) -> trio.Event:
+        """Send `size` bytes of a region, or all that follow `offset`, with no copy.
 
-        Leave the buffer alone until the event that this returns is set. That happens when the
-        peer holds the message, or the channel has broken: `flush` tells which.
+        Leave them alone until the event that this returns is set. That happens when the peer
+        holds the message, or the channel has broken: `flush` tells which.
         """
         if is_due := self._end.needs_checkpoint():
             await checkpoint_if_cancelled()
-        if not isinstance(buffer, Buffer):
-            raise EncodeError("send_from needs a buffer from Messenger.allocate. Use send instead.")
-        if size is not None and not 0 <= size <= len(buffer):
-            raise EncodeError(f"cannot send {size} bytes from a buffer of {len(buffer)}")
-        regions, released = self._driver.regions, trio.Event()
-        size = len(buffer) if size is None else size
-        view, tag = memoryview(buffer)[:size], 0
+        whole, pins = open_region(buffer, "send_from")
+        with whole:
+            view = part_of(whole, offset, size)
+        regions, tag, size = self._driver.regions, 0, len(view)
         try:
-            tag = regions.begin_send(buffer, view, buffer._regions, released)
+            tag = regions.begin_send(view, pins, released := trio.Event())
             await self._send_in_turn([view], RAW, tag)
-            if size <= self._core.max_inline:
-                regions.end_send(tag)
-            if is_due and self._end.must_yield_after_sending():
-                await self._slice.yield_now()
         except BaseException as error:
             view.release()
             self._contain(error)
-            regions.end_send(tag)  # it did not commit
+            regions.release_send(tag)  # it did not commit
+            raise
+        try:
+            if size <= self._core.max_inline:
+                regions.release_send(tag)
+            if is_due and self._end.must_yield_after_sending():
+                await self._slice.yield_now()
+        except Exception as error:
+            self._contain(error)
             raise
         return released
 
@@ -231,13 +235,19 @@ class Channel(trio.abc.Channel[Any]):
             raise StopAsyncIteration from None
 
     async def receive_into(self, buffer: Any) -> int:
-        """Receive a raw message into the start of a writable buffer, and return its size.
+        """Receive a raw message into the start of a writable buffer or region, and return its size.
 
         A large message lands there with no copy, unless it came long before this call.
         """
         if self._end.needs_checkpoint():
             await self._slice.checkpoint()
-        view = writable_view(buffer)
+        if type(buffer) is Region:
+            with open_region(buffer, "receive_into")[0] as whole:
+                view = writable_view(whole)
+        else:
+            view = writable_view(buffer)
+        if pins := pins_of(view):
+            pins.users += 1
         try:
             with view:
                 size = await self._end.receive_into(view)
@@ -247,6 +257,9 @@ class Channel(trio.abc.Channel[Any]):
         except Exception as error:
             self._contain(error, receiving=True)
             raise
+        finally:
+            if pins:
+                pins.release()
 
     def _end_of_input(self) -> Exception:
         failure = self._check_open().failure

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Self, final
+from typing import Literal, Self, final
 
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -22,7 +23,10 @@ from .._runtime.waiting import WaitQueue
 from .._statistics import ConnectionStatistics, Peer, RailEvent
 from ..protocols.connection import CLOSED, ChannelFinished, ChannelOpened, Ended, SendState
 from ..protocols.errors import Reason
+from ..protocols.shares import ShareHandle
 from .channel import RESERVED, Channel
+from .memory import Buffer, Region
+from .sharing import RemoteRegion, open_share
 
 _Queue = tuple[trio.MemorySendChannel[Channel], trio.MemoryReceiveChannel[Channel]]
 _MAX_UNREPORTED = 16
@@ -55,7 +59,9 @@ class Connection(trio.abc.AsyncResource):
     ) -> None:
         self._runtime, self._on_usable, self._on_ended = runtime, on_usable, on_ended
         dialler = isinstance(agreement.side, Dialled)
-        self._driver = ConnectionDriver(runtime, agreement.terms, self._on_event, dialler=dialler)
+        self._driver = ConnectionDriver(
+            runtime, agreement.terms, self._on_event, self._on_share, dialler=dialler
+        )
         self._core = self._driver.core
         self._paths = PathDriver(self._driver, agreement)
         self._channels: dict[int, Channel] = {}  # until they finish
@@ -97,6 +103,20 @@ class Connection(trio.abc.AsyncResource):
                 self._paths.on_event(event)
                 if self._core.was_usable:
                     self._on_usable(self)
+
+    # Memory
+
+    def share(
+        self, region: Region | Buffer, access: Literal["r", "w", "rw"]
+    ) -> AbstractAsyncContextManager[RemoteRegion]:
+        """Let the peer read or write a region, through a handle that any message can carry.
+
+        Once the block is left, the peer never touches the region again.
+        """
+        return open_share(self._driver, region, access)
+
+    def _on_share(self, handle: ShareHandle) -> RemoteRegion:
+        return RemoteRegion(self._driver, handle, is_ours=False)
 
     # Channels
 

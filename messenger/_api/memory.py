@@ -1,40 +1,104 @@
-"""Memory that messages leave and enter with no copy."""
+"""Regions: the memory that messages and transfers leave and enter in place."""
 
 from __future__ import annotations
 
 import mmap
 from contextlib import suppress
-from typing import final
+from typing import Any, Self, final
 
-from .._driver.regions import RegionCache
+from .._driver.pins import PinTable
+from .._driver.views import region_view
+from .._errors import ClosedError, EncodeError
+from .._pieces import address_of
 from .._runtime.interrupts import protected
+from ..transports.link import Span
+
+_IN_USE = (
+    "cannot close a region that is in use. End its shares and transfers first, and wait for each "
+    "event from send_from."
+)
+
+
+@final
+@protected
+class Region:
+    """The caller's own memory, from `Messenger.register`. It holds the buffer until it is closed.
+
+    Each RDMA device pins it on first use, once for all peers.
+    """
+
+    def __init__(self, buffer: Any) -> None:
+        self._pins = pins = PinTable()
+        self._view: memoryview | None = region_view(buffer, pins)
+        self._size = len(self._view)
+        pins.reset(Span(address_of(self._view), self._size, not self._view.readonly, False))
+
+    def __del__(self) -> None:
+        if hasattr(self, "_pins"):
+            self._pins.close_when_unused()
+
+    def __repr__(self) -> str:
+        return f"<messenger.Region of {self._size} bytes>"
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def close(self) -> None:
+        """Unpin it, and let go of the buffer. It refuses while a call or a share uses it."""
+        if self._pins.users:
+            raise BufferError(_IN_USE)
+        self._pins.reset(None)
+        self._view = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.close()
+        else:  # its last user closes it, and the first error stands
+            self._pins.close_when_unused()
+            self._view = None
 
 
 @final
 @protected
 class Buffer(mmap.mmap):
-    """Memory from `Messenger.allocate`, for `Channel.send_from` and `Channel.receive_into`.
+    """Memory from `Messenger.allocate`. It serves wherever a `Region` does.
 
-    It is an `mmap`: slice it, or wrap it in a `memoryview`. Each rail registers it on first use,
-    and that lasts until it is closed.
+    It is an `mmap`: slice it, or wrap it in a `memoryview`.
     """
 
-    _regions: RegionCache
+    __pins__: PinTable
 
     @classmethod
     def _create(cls, size: int) -> Buffer:
         buffer = cls(-1, size, flags=mmap.MAP_PRIVATE)
         with suppress(OSError):  # huge pages are far quicker to pin, where the kernel has them
             buffer.madvise(mmap.MADV_HUGEPAGE)
-        buffer._regions = RegionCache()
+        buffer.__pins__ = PinTable()
+        buffer._on_mapped()
         return buffer
 
+    def _on_mapped(self) -> None:
+        with memoryview(self) as view:
+            self.__pins__.reset(Span(address_of(view), len(view), True, True))
+
+    def __del__(self) -> None:
+        if hasattr(self, "__pins__"):
+            self.__pins__.close_when_unused()
+
+    def resize(self, newsize: int) -> None:
+        super().resize(newsize)
+        self._on_mapped()
+
     def close(self) -> None:
-        """Unregister and free it. Like any `mmap`, it refuses while a view or a send uses it."""
-        if self._regions.sends:
-            raise BufferError("cannot close a buffer until the event from send_from is set")
-        self._regions.clear()
+        """Unpin and free it. Like any `mmap`, it refuses while a view or a call uses it."""
+        if self.__pins__.users:
+            raise BufferError(_IN_USE)
         super().close()
+        self.__pins__.reset(None)
 
     def __exit__(self, kind: object, *_: object) -> None:
         try:
@@ -42,3 +106,17 @@ class Buffer(mmap.mmap):
         except BufferError:
             if kind is None:  # otherwise its last user frees it, and the first error stands
                 raise
+
+
+def open_region(region: object, call: str) -> tuple[memoryview, PinTable]:
+    """A new view of all of it, which the caller releases, and its pins."""
+    if isinstance(region, Buffer) and not region.closed:
+        return memoryview(region), region.__pins__
+    if isinstance(region, Region) and region._view is not None:
+        return memoryview(region._view), region._pins
+    if isinstance(region, Buffer | Region):
+        raise ClosedError(f"{call} was given a region that is closed")
+    raise EncodeError(
+        f"{call} needs a region, not {type(region).__name__}. "
+        "Make one with Messenger.register or Messenger.allocate."
+    )

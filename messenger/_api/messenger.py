@@ -26,7 +26,7 @@ from ..fabric.inventory import Inventory
 from ..fabric.offer import check_selectors
 from .connection import Connection, check_name
 from .connections import ConnectionTable
-from .memory import Buffer
+from .memory import Buffer, Region
 
 
 def open_messenger(
@@ -154,6 +154,10 @@ class Messenger:
         if not isinstance(size, int) or size < 1:
             raise ConfigError(f"a buffer's size is a positive number of bytes, not {size!r}")
         return Buffer._create(size)
+
+    def register(self, buffer: Any) -> Region:
+        """Make a region of any contiguous buffer, to send from, receive into, share or transfer."""
+        return Region(buffer)
 
     def statistics(self) -> MessengerStatistics:
         return MessengerStatistics(self.name, self._address, tuple(self._describe()))

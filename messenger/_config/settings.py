@@ -41,6 +41,7 @@ class Settings:
     max_handshakes: int = 1024
     max_handshake_size: int = 256 * KIB
     max_registered: int = GIB
+    relaxed_ordering: bool = True
 
     connect_timeout: float = 15.0
     handshake_timeout: float = 15.0
@@ -84,6 +85,7 @@ class Options(TypedDict, total=False):
     max_handshakes: int
     max_handshake_size: int | str
     max_registered: int | str
+    relaxed_ordering: bool | str
 
     connect_timeout: float | str
     handshake_timeout: float | str
@@ -146,6 +148,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "max_handshakes": count,
     "max_handshake_size": partial(size, least=16 * KIB, most=GIB),
     "max_registered": partial(size, least=0),
+    "relaxed_ordering": boolean,
     "connect_timeout": seconds,
     "handshake_timeout": partial(seconds, most=_DAY),
     "reconnect_timeout": partial(seconds, zero=True),

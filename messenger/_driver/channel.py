@@ -12,11 +12,9 @@ from trio.lowlevel import Task
 from .._errors import BufferMismatch
 from ..protocols.connection import Head, Message, Release
 from ..protocols.frames import RAW
-from .connection import ConnectionDriver
+from .connection import CARD_GRACE, ConnectionDriver
 from .copying import copy, snapshot
 from .views import size_of, whole_bytes
-
-_WRITE_GRACE = 1.0  # how long a cancelled `receive_into` lets writes that are under way finish
 
 
 class ChannelDriver:
@@ -184,7 +182,7 @@ class ChannelDriver:
         try:
             if step is Release.LENT:
                 # To end a loan while the peer writes to it would break the queue pair.
-                with trio.move_on_after(_WRITE_GRACE, shield=True):
+                with trio.move_on_after(CARD_GRACE, shield=True):
                     await self.waiters.until(self._is_returned)
         finally:  # Ctrl-C passes a shield
             while step is not Release.DONE:

@@ -6,7 +6,7 @@ cdef int _PLAIN, MAX_INLINE
 
 cdef class Codec:
     cdef public object max_parts
-    cdef object _max_size, _features, _packer
+    cdef object _max_size, _features, _packer, _on_share
     cdef bytearray _buffer
     cdef tuple _limits
     cdef ValueLimits _budget, _plain

@@ -14,7 +14,7 @@ from __future__ import annotations
 import errno
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -25,9 +25,10 @@ from .._errors import DecodeError, EncodeError
 from ..protocols import features
 from ..protocols.frames import MAX_INLINE, MAX_PARTS, PACKED, RAW
 from ..protocols.handshake import Hello
+from ..protocols.shares import MARK, ShareHandle
 from .views import flatten, release, sendable_view
 
-_PART = 127  # then 1 and a part's number, or 0 and the user's own extension 127
+_PART = 127  # then 1 and a part's number, 0 and the user's own extension 127, or a share's handle
 _PACKABLE = (dict, list, tuple, int, str, float, type(None), msgpack.Timestamp)
 _FAILURES = (TypeError, ValueError, OverflowError, BufferError, RecursionError)
 _DECODING_FAILURES = (*_FAILURES, IndexError, msgpack.UnpackException, msgspec.MsgspecError)
@@ -55,7 +56,9 @@ def _from_numpy(value: Any) -> Any:
 class Codec:
     """Encodes and decodes within the limits that both ends agreed. Channels and layers call it."""
 
-    def __init__(self, terms: Hello) -> None:
+    def __init__(self, terms: Hello, on_share: Callable[[ShareHandle], Any] | None = None) -> None:
+        """`on_share` makes what a handle arrives as. With none, this is no connection's codec."""
+        self._on_share = on_share
         self._max_size, self._features = terms.max_message_size, terms.features
         self.max_parts = sys.maxsize if terms.features & features.MANY_PARTS else MAX_PARTS
         limits = terms.max_depth, terms.max_elements, terms.max_message_size
@@ -80,7 +83,8 @@ class Codec:
             raise
 
     def _encode_mixed(self, message: object) -> tuple[bytes | list[memoryview], int]:
-        if not isinstance(message := _from_numpy(message), _PACKABLE):
+        message = _from_numpy(message)
+        if not isinstance(message, _PACKABLE) and not hasattr(message, "__share__"):
             view = self._view(message)
             return [view] if view.nbytes > MAX_INLINE else view.tobytes(), RAW
         parts: list[memoryview] = []
@@ -127,12 +131,14 @@ class Codec:
         except TypeError:
             raise EncodeError(
                 f"cannot send a {type(value).__name__}. Send buffers, str, int, float, bool, None, "
-                "and lists, tuples and dicts of those."
+                "handles from share, and lists, tuples and dicts of those."
             ) from None
 
     def _lift(self, value: Any, parts: list[memoryview], *, escape: bool) -> Any:
         """A copy of `value` that msgpack can pack, in which large buffers have moved to `parts`."""
         if isinstance(value, msgpack.ExtType):
+            if value.code == _PART and value.data.startswith(MARK):
+                raise EncodeError(f"extension {_PART} is reserved where it begins {MARK!r}")
             clashes = escape and value.code == _PART
             return msgpack.ExtType(_PART, b"\0" + value.data) if clashes else value
         if isinstance(value, dict | list | tuple):
@@ -145,11 +151,20 @@ class Codec:
             return dict(zip([self._key(key, escape) for key in value], lifted, strict=True))
         if isinstance(value, _PACKABLE) or isinstance(value := _from_numpy(value), _PACKABLE):
             return value
+        if share := getattr(value, "__share__", None):
+            return self._lift_share(*share)
         view = self._view(value)
         if view.nbytes <= MAX_INLINE or len(parts) == self.max_parts - 1:
             return flatten(view)
         parts.append(view)
         return msgpack.ExtType(_PART, b"\1" + len(parts).to_bytes(4 if len(parts) >> 16 else 2))
+
+    def _lift_share(self, handle: ShareHandle, codec: Codec) -> Any:
+        if self._on_share is not None and codec is not self:
+            raise EncodeError(
+                "that region is shared with another connection. Share it with this one too."
+            )
+        return msgpack.ExtType(_PART, handle.to_wire())
 
     def _key(self, key: Any, escape: bool) -> Any:
         if isinstance(key, msgpack.ExtType):
@@ -185,21 +200,24 @@ class Codec:
                 return _unpack_plain(parts[0])
             if not (fault := check_msgpack(parts[0], *self._limits)):
                 try:
-                    return _unpack(parts)
+                    return self._unpack(parts)
                 except TypeError:  # an array as a key, which is too rare to slow every map for
-                    return _unpack(parts, object_pairs_hook=_with_tuple_keys)
+                    return self._unpack(parts, object_pairs_hook=_with_tuple_keys)
         except _DECODING_FAILURES as error:
             raise DecodeError(f"cannot decode a message: {error!r}") from error
         raise DecodeError(self._describe(fault))
 
+    def _unpack(self, parts: Sequence[bytes], **options: Any) -> Any:
+        def restore(code: int, body: bytes) -> Any:
+            if code == _PART and body.startswith(MARK) and self._features & features.MEMORY:
+                if self._on_share is None:
+                    raise ValueError("a region that is shared with a peer was sent to another")
+                return self._on_share(ShareHandle.from_wire(body))
+            if code != _PART or len(parts) == 1:
+                return msgpack.ExtType(code, body)
+            return parts[int.from_bytes(body[1:])] if body[0] else msgpack.ExtType(code, body[1:])
 
-def _unpack(parts: Sequence[bytes], **options: Any) -> Any:
-    def restore(code: int, body: bytes) -> Any:
-        if code != _PART or len(parts) == 1:
-            return msgpack.ExtType(code, body)
-        return parts[int.from_bytes(body[1:])] if body[0] else msgpack.ExtType(code, body[1:])
-
-    return msgpack.unpackb(parts[0], strict_map_key=False, ext_hook=restore, **options)
+        return msgpack.unpackb(parts[0], strict_map_key=False, ext_hook=restore, **options)
 
 
 def _with_tuple_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:

@@ -12,7 +12,8 @@ cdef Py_ssize_t _WORTH_WRITING
 
 
 cdef class ConnectionDriver:
-    cdef public object runtime, terms, codec, ended
+    cdef public object runtime, terms, codec, ended, finished
+    cdef public dict jobs
     cdef public RegionTable regions
     cdef public core_module.ConnectionCore core
     cdef public bint flush_is_due
@@ -24,7 +25,7 @@ cdef class ConnectionDriver:
     cdef Timer _timer
     cdef Spinner _spinner
     cdef TimeSlice _slice
-    cdef list _dropped
+    cdef list _dropped, _stalled
     cdef set _scopes
     cdef object _on_event
     cdef bint _corked
@@ -35,6 +36,8 @@ cdef class ConnectionDriver:
     cpdef uncork(self)
     cpdef flush_soon(self)
     cpdef flush(self)
+    cdef _handle_events(self)
+    cdef bint _drop_stalled(self)
     cdef _send_records(self)
     cdef _handle(self, event)
     cpdef catch_up(self)

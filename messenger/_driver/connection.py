@@ -12,8 +12,9 @@ from __future__ import annotations
 import math
 import os
 import traceback
+from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias
+from typing import Final, TypeAlias
 
 import trio
 
@@ -22,6 +23,7 @@ from .._log import log
 from .._runtime.runtime import Runtime
 from ..protocols.connection import (
     CLOSED,
+    REVOKED,
     ChannelFinished,
     ChannelOpened,
     ChannelReady,
@@ -29,6 +31,7 @@ from ..protocols.connection import (
     ControlReceived,
     Ended,
     Event,
+    JobEnded,
     Limits,
     LoanEnded,
     LoanWanted,
@@ -41,13 +44,16 @@ from ..protocols.connection import (
 from ..protocols.errors import NO_MEMORY, ProtocolError, Reason
 from ..protocols.handshake import Hello
 from ..protocols.records import Cipher
+from ..protocols.shares import ShareHandle
 from ..protocols.transport import Traits
 from ..transports.link import Link
 from .codec import Codec
-from .rail import RailDriver, RemoteWrite
+from .rail import RailDriver
 from .regions import RegionTable
 from .waiters import Waiters
 
+CARD_GRACE: Final = 1.0
+"""How long a call that must give memory back lets writes that are under way finish."""
 _DEAD_PEER_GRACE = 5.0
 _WORTH_WRITING = 256 << 10  # more would only leave the cache while it waited
 _MAX_FAILURES = 8  # a fault in ending itself would otherwise recur for ever
@@ -69,6 +75,7 @@ class ConnectionDriver:
         runtime: Runtime,
         terms: Hello,
         on_event: Callable[[OwnerEvent], None],
+        on_share: Callable[[ShareHandle], object],
         *,
         dialler: bool,
     ) -> None:
@@ -88,14 +95,18 @@ class ConnectionDriver:
             settings.reconnect_timeout,
         )
         self.core = ConnectionCore(limits, timeouts, runtime.scratch, dialler=dialler)
-        self.codec = Codec(terms)
-        self.regions = RegionTable()
+        self.codec = Codec(terms, on_share)
+        self.regions = RegionTable(runtime, self.core)
+        self.jobs: dict[int, Callable[[Reason | None], None]] = {}
+        """What to call when each share or transfer ends."""
+        self.finished: deque[Callable[[], None]] = deque()
         self.ended = trio.Event()
         self.flush_is_due = False
         self._corked, self._queued = False, 0
         self._rails: dict[int, RailDriver] = {}
         self._carriers: list[RailDriver] = []
         self._dropped: list[RailDriver] = []
+        self._stalled: list[int] = []
         self._waiters: dict[int, Waiters] = {}
         self._scopes: set[trio.CancelScope] = set()
         self._deadline = math.inf
@@ -184,30 +195,46 @@ class ConnectionDriver:
         self.flush_is_due, self._queued = False, 0
         core = self.core
         try:
-            while (event := core.next_event()) is not None:
-                if type(event) is not ChannelReady:
-                    self._handle(event)
-                elif (waiters := self._waiters.get(event.channel)) is not None:
-                    waiters.wake()
-            if not core.is_idle():
-                self._send_records()
-            while self._dropped:  # only now, so that the peer hears why before it sees it close
-                self._dropped[0].close()
-                del self._dropped[0]
+            while True:
+                self._handle_events()
+                if not core.is_idle():
+                    self._send_records()
+                while self._dropped:  # only now, so that the peer hears why before it sees it close
+                    self._dropped[0].close()
+                    del self._dropped[0]
+                if not self.finished and not (self._stalled and self._drop_stalled()):
+                    break
             if core.deadline != self._deadline:
                 self._deadline = core.deadline
                 self._timer.set(self._tick, core.deadline, self.fail)
         except Exception as error:
             self.fail(error)
 
+    def _handle_events(self) -> None:
+        while True:
+            if (event := self.core.next_event()) is None:
+                if not self.finished:
+                    return
+                self.finished.popleft()()
+            elif type(event) is not ChannelReady:
+                self._handle(event)
+            elif (waiters := self._waiters.get(event.channel)) is not None:
+                waiters.wake()
+
+    def _drop_stalled(self) -> bool:
+        """A card that is stuck gives memory back only once its link is stopped."""
+        for number in self._stalled:
+            if number in self._rails and self._rails[number].is_waiting():
+                self.core.drop_rail(number, REVOKED, self._clock.now())
+        return self.core.has_events()
+
     def _send_records(self) -> None:
         now = self._clock.now()
         while (record := self.core.next_record(now)) is not None:
             number, parts, tag, write = record
             rail = self._rails[number]
-            if write is not None and (region := self.regions.source(write, tag, rail)):
-                arguments = region, write.offset, write.size, write.address, write.key
-                rail.queue([write.notice], 0, RemoteWrite(write.source, arguments))
+            if write is not None and (remote := self.regions.prepare(write, tag, rail)):
+                rail.queue([write.notice], 0, remote)
             else:
                 rail.queue(parts, tag)
         for rail in self._rails.values():
@@ -221,20 +248,18 @@ class ConnectionDriver:
 
     def _handle(self, event: Event) -> None:
         match event:
-            case LoanWanted(block):
-                loans = self.regions.lend(event, self._rails)
-                if not self.core.lend(block, loans) and loans:
-                    self.regions.end_loan(block)
+            case LoanWanted():
+                self.regions.lend(event, self._rails[event.rail])
             case LoanEnded(block):
                 self.regions.end_loan(block)
-            case SourceReleased(source):
-                for rail in self._rails.values():
-                    rail.cancel_write(source)
-                self.regions.release_source(source)
+            case SourceReleased(source, is_whole):
+                self.regions.release_source(source, is_whole)
+            case JobEnded(job, failure):
+                self.jobs.pop(job)(failure)
             case MessageReleased(tag):
                 for rail in self._rails.values():
                     rail.release(tag)
-                self.regions.end_send(tag)
+                self.regions.release_send(tag)
             case ChannelFinished(channel):
                 if waiters := self._waiters.get(channel):
                     waiters.wake()
@@ -252,6 +277,10 @@ class ConnectionDriver:
     def _on_rails_changed(self) -> None:
         statuses = self.core.rail_statuses().values()
         self._carriers = [self._rails[each.number] for each in statuses if each.carries]
+        self._stalled = [each.number for each in statuses if each.stalled]
+        if not self.terms.encrypt:
+            domains = [rail.link.domain for rail in self._carriers]
+            self.regions.domains = [each for each in domains if each and each.has_windows]
 
     # Input
 
@@ -301,7 +330,7 @@ class ConnectionDriver:
     def read_carriers(self) -> bool:
         for rail in self._carriers:
             if rail.read():
-                if not self.core.is_idle() or self.core.deadline != self._deadline:
+                if not self.core.is_idle() or self.core.deadline != self._deadline or self.finished:
                     self.flush()
                 return True
         return False
@@ -352,17 +381,21 @@ class ConnectionDriver:
         for scope in self._scopes:
             scope.cancel()
         self.ended.set()
-        self._carriers = []
-        self.regions.release_all()
+        self._carriers, self._stalled, self.regions.domains = [], [], []
         # A forked child must not speak for its parent, or use its nonces.
         records = event.last if os.getpid() == self.runtime.pid else ()
         for last in records:
             if rail := self._rails.get(last.rail.number):
                 rail.close_with(last)
                 del self._rails[last.rail.number]
-        for rail in self._rails.values():
+        for rail in *self._rails.values(), *self._dropped:
             rail.close()
         self._rails.clear()
+        self.finished.clear()
+        self.regions.release_all()
+        for on_ended in self.jobs.values():
+            on_ended(event.reason)
+        self.jobs.clear()
         for waiters in self._waiters.values():
             waiters.wake()
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from heapq import heappop, heappush
+from typing import Any, Protocol
 
 import trio
 
 from .._bytes import SocketIO
+from .._pieces import Pieces
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import WaitQueue
 from ..protocols.connection import ConnectionCore, LastRecord
 from ..protocols.errors import Reason
 from ..protocols.records import Body, Encryption
 from ..protocols.transport import Traits
-from ..transports.link import Link, LinkError, Region
+from ..transports.link import Link, LinkError, Pin
 
 _READS_PER_TURN = 16
 _LINGER_TIMEOUT = 1.0
@@ -25,6 +28,9 @@ _GATHER_SIZE, _GATHER_PARTS = 256 << 10, 128  # what one system call is given, a
 class RailOwner(Protocol):
     """What a rail needs of its `ConnectionDriver`."""
 
+    finished: deque[Callable[[], None]]
+    """What was waiting for a card. The next `flush` calls each."""
+
     def flush(self) -> None: ...
 
     def fail(self, error: Exception) -> None: ...
@@ -32,10 +38,16 @@ class RailOwner(Protocol):
     def spawn(self, job: Callable[..., Awaitable[None]], *args: object) -> None: ...
 
 
-class RemoteWrite(NamedTuple):
-    source: int
-    arguments: tuple[Region, int, int, int, int]
-    """For `Link.write`."""
+class RemoteWrite:
+    """A chunk to write into the peer's memory. The link may take it a little at a time."""
+
+    def __init__(self, pin: Pin, pieces: Pieces, targets: bytes, offset: int) -> None:
+        self.pin, self.targets = pin, targets
+        self.pieces: Pieces | None = pieces
+        """What the link has yet to take, which goes at `offset`."""
+        self.offset = offset
+        self.ticket = 0
+        self.then: Callable[[], None] | None = None
 
 
 class RailDriver:
@@ -64,6 +76,8 @@ class RailDriver:
         self._size = 0  # of the parts
         self._tags: set[int] = set()
         self._blocked = False
+        self._tickets: list[tuple[int, int, Callable[[], None]]] = []  # a heap
+        self._waits = 0
         self._writer: WaitQueue | None = None
         self._open = True
         self.is_drained = False
@@ -79,6 +93,8 @@ class RailDriver:
                 self._encryption = parts.pop()
             else:
                 parts[-1], tag = last.rest(), 0
+        elif type(last) is Pieces:
+            parts[-1] = last.gather()
         if tag:
             self._tags.add(tag)
         self._write = write
@@ -116,9 +132,23 @@ class RailDriver:
             self._owner.spawn(self._keep_writing, self._writer)
 
     def _send_write(self) -> bool:
-        if self._write is not None and self.link.write(*self._write.arguments):
-            self._write = None
-        return self._write is None
+        write = self._write
+        if write is None or write.pieces is None:
+            return True
+        count = self.link.write(write.pin, write.pieces, write.targets, write.offset)
+        if count < len(write.pieces):
+            write.pieces, write.offset = write.pieces[count:], write.offset + count
+            return False
+        self._end_write()
+        return True
+
+    def _end_write(self) -> None:
+        """The link gets no more of it."""
+        write, self._write = self._write, None
+        if write is not None:
+            write.pieces, write.ticket = None, self.link.ticket()
+            if write.then is not None:
+                self.when_finished(write.ticket, write.then)
 
     def _send_parts(self) -> bool:
         parts = self._parts
@@ -160,11 +190,6 @@ class RailDriver:
                 self.transmit()
                 self._owner.flush()
 
-    def cancel_write(self, source: int) -> None:
-        """The peer has the block by another rail. The notice still goes, as the ledger has it."""
-        if self._write is not None and self._write.source == source:
-            self._write = None
-
     def release(self, tag: int) -> None:
         """Copy what is unsent, if that holds the memory of this message."""
         if tag in self._tags:
@@ -174,9 +199,35 @@ class RailDriver:
             self._tags.clear()
 
     def _discard_unsent(self) -> None:
-        self._write = self._encryption = None
-        self._size, self._blocked = 0, False
+        self._encryption, self._size, self._blocked = None, 0, False
         self._parts.clear()
+        self._end_write()
+
+    # Waiting for the card
+
+    def when_written(self, write: RemoteWrite, then: Callable[[], None], drop_rest: bool) -> None:
+        """With `drop_rest` its notice still goes, as the ledger has it, and counts as a repeat."""
+        if write is not self._write:
+            self.when_finished(write.ticket, then)
+            return
+        write.then = then
+        if drop_rest:
+            self._end_write()
+
+    def when_finished(self, ticket: int, then: Callable[[], None]) -> None:
+        """Have the owner call it once the link has finished that, or is closed."""
+        self._waits += 1
+        heappush(self._tickets, (ticket, self._waits, then))
+        self._collect_finished()
+
+    def is_waiting(self) -> bool:
+        return bool(self._tickets) or (self._write is not None and self._write.then is not None)
+
+    def _collect_finished(self) -> bool:
+        count = len(self._tickets)
+        while self._tickets and self.link.has_finished(self._tickets[0][0]):
+            self._owner.finished.append(heappop(self._tickets)[2])
+        return len(self._tickets) < count
 
     # Reading
 
@@ -188,7 +239,7 @@ class RailDriver:
             self._owner.spawn(self._keep_reading)
 
     def read(self) -> int:
-        """Read once, and return how many bytes came, or -1 if the rail has gone. Then `flush`."""
+        """Read once. Return 0 if nothing has happened, or -1 if the rail has gone. Then `flush`."""
         buffer = self._core.receive_buffer(self._number)
         if buffer is None:
             return -1
@@ -198,6 +249,8 @@ class RailDriver:
             self.is_drained = count < len(buffer)
             if count:
                 self._core.receive_data(self._number, count, self._clock.now())
+            if self._tickets and self._collect_finished():
+                count += 1
         except LinkError as error:
             self._core.drop_rail(self._number, error.reason, self._clock.now())
             return -1
@@ -247,6 +300,7 @@ class RailDriver:
     def close(self) -> None:
         self._retire()
         self.link.close()
+        self._collect_finished()
 
     def _retire(self) -> None:
         self._runtime.rail_count -= self._open

@@ -1,22 +1,33 @@
-cdef class RegionCache:
-    cdef public set sends
-    cdef object _regions
+cimport messenger.protocols.connection.core as core
 
-    cpdef get(self, rail, memory, start)
+from .._pieces cimport Pieces
+from .rail cimport RailDriver, RemoteWrite
+
+
+cdef class _Use:
+    cdef public RailDriver rail
+    cdef public RemoteWrite write
+    cdef public object pin, pieces, loan, tag
+    cdef public bint is_own
+
+    cpdef close(self)
 
 
 cdef class _ZeroCopySend:
-    cdef public object memory, view, released
-    cdef public RegionCache cache
+    cdef public object view, pins, released
+    cdef public Py_ssize_t holds
 
 
 cdef class RegionTable:
-    cdef dict _loans, _sources
+    cdef public list domains
+    cdef object _runtime, _tags
+    cdef core.ConnectionCore _core
+    cdef dict[object, _Use] _loans, _sources
     cdef dict[object, _ZeroCopySend] _sends
-    cdef object _tags
 
-    cpdef list lend(self, wanted, rails)
+    cdef _Use _use(self, RailDriver rail, Pieces pieces, Py_ssize_t least, writable)
+    cpdef lend(self, wanted, RailDriver rail)
     cpdef end_loan(self, block)
-    cpdef source(self, write, tag, rail)
-    cpdef release_source(self, source)
-    cpdef end_send(self, tag)
+    cpdef RemoteWrite prepare(self, write, tag, RailDriver rail)
+    cpdef release_source(self, source, bint is_whole)
+    cpdef release_send(self, tag)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from contextlib import suppress
 from typing import Any
 
 from .._errors import BufferMismatch, EncodeError
+from .._pieces import tagged_view
 
 # In the formats of PEP 3118 and ctypes. "Zf" is a complex number, and ":O:" a field's name.
 _POINTER = re.compile(r"[OPXz&]|Z(?![efdg])")
@@ -65,6 +67,37 @@ def writable_view(buffer: Any) -> memoryview:
                 "receive_into needs a writable, contiguous buffer that holds no pointers"
             )
         return view.cast("B")
+
+
+def part_of(view: memoryview, offset: Any, size: Any) -> memoryview:
+    """What `send_from` is asked to send."""
+    try:
+        start = operator.index(offset)
+        end = len(view) if size is None else start + operator.index(size)
+    except TypeError:
+        raise EncodeError(f"a size and an offset are ints, not {size!r} and {offset!r}") from None
+    if not 0 <= start <= end <= len(view):
+        count = "" if size is None else f"{size} bytes "
+        raise EncodeError(f"cannot send {count}from offset {start} of a buffer of {len(view)}")
+    return view[start:end]
+
+
+def region_view(buffer: Any, pins: object) -> memoryview:
+    """Its bytes, as they lie in memory."""
+    try:
+        with memoryview(buffer) as view:
+            is_fit = view.contiguous and not _holds_pointers(view)
+    except (TypeError, ValueError, BufferError) as error:
+        raise BufferMismatch(
+            f"cannot register a {type(buffer).__name__}: {error}. "
+            "Give a bytearray, an mmap or a numpy array, if need be viewed as uint8."
+        ) from None
+    if not is_fit:
+        raise BufferMismatch(
+            "a region is contiguous and holds no pointers. "
+            "Register the whole array, and choose its parts by their offsets."
+        )
+    return tagged_view(buffer, pins)
 
 
 def release(data: bytes | list[memoryview]) -> None:

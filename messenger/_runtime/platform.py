@@ -12,6 +12,7 @@ from typing import Protocol
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from .._config.settings import Settings
 from ..fabric import devices, scan
 from ..fabric.inventory import Inventory
 from ..protocols.errors import Reason
@@ -28,7 +29,7 @@ class Platform(Protocol):
     def dialled(self) -> DialledTransport: ...
 
     def negotiated(
-        self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
+        self, nursery: trio.Nursery, settings: Settings, changed: Callable[[], None]
     ) -> list[NegotiatedTransport]:
         """Make one messenger's other transports. They call `changed` when a device has news."""
 
@@ -77,9 +78,10 @@ class Linux:
         return task
 
     def negotiated(
-        self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
+        self, nursery: trio.Nursery, settings: Settings, changed: Callable[[], None]
     ) -> list[NegotiatedTransport]:
-        return [Rdma(nursery, max_registered=max_registered, on_change=changed)]
+        most, relaxed = settings.max_registered, settings.relaxed_ordering
+        return [Rdma(nursery, max_registered=most, relaxed_ordering=relaxed, on_change=changed)]
 
     async def resolve(self, name: str) -> list[str]:
         try:

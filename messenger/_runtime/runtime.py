@@ -61,7 +61,7 @@ class Runtime:
         """For reading into. Nothing is left in it across an await."""
 
         self.monitor = HostMonitor(name, settings, platform, nursery)
-        others = platform.negotiated(nursery, settings.max_registered, self.monitor.suspect)
+        others = platform.negotiated(nursery, settings, self.monitor.suspect)
         self.negotiated = {each.traits.name: each for each in others}
         traits = platform.dialled.traits, *(each.traits for each in others)
         self.traits = {each.name: each for each in traits}

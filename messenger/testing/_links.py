@@ -1,7 +1,7 @@
-"""Simulated cards, and the sockets and queue pairs on them.
+"""Simulated cards, and the links on them.
 
 What is sent waits in transit until its time has come and the way is open. A socket outlasts any
-loss, as TCP does. A queue pair gives up, and is as strict about keys and bounds as a card is.
+loss, as TCP does. A queue pair gives up.
 """
 
 from __future__ import annotations
@@ -18,12 +18,10 @@ from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, StreamLink
 
-_CAPACITY = 1 << 20
-_SLOT = (64 << 10) - 4
+CAPACITY = 1 << 20
 _RETRY_TIME = 1.0
 _RESET = Reason("link_reset", "the link was reset")
 _RETRY_EXCEEDED = Reason("retry_exceeded", "the peer's card did not acknowledge")
-_BAD_KEY = Reason("rdma_error", "a write used memory that is not registered")
 
 Latency = Callable[[], float]
 """Draws that of the next packet."""
@@ -41,6 +39,7 @@ class Nic:
         self.links: dict[SimulatedLink, None] = {}
         self.busy_until = 0.0
         self.corrupt_next = False
+        self.has_windows = True
         self._changed = changed
         self.clear_faults()
 
@@ -65,26 +64,13 @@ def is_lossy(source: Nic, target: Nic) -> bool:
     return source is not target and (not source.up or not target.up or source.mute or target.deaf)
 
 
-class SimulatedRegion:
-    def __init__(
-        self, view: memoryview, table: dict[int, SimulatedRegion], key: int, lent: bool
-    ) -> None:
-        self.view: memoryview | None = view
-        self.address, self.key, self.lent, self._table = key << 24, key, lent, table
-        table[key] = self
-
-    def close(self) -> None:
-        self.view = None
-        self._table.pop(self.key, None)
-
-
 @dataclass(slots=True)
 class _Packet:
     sent: float
     due: float
     size: int
-    content: bytes | tuple[SimulatedRegion, int, int, int] | None
-    """Data, a write (source, offset, address, key), or the end of the stream."""
+    content: bytes | Callable[[], None] | None
+    """Data, what the cards do when it arrives, or the end of the stream."""
 
 
 class SimulatedLink(Link):
@@ -103,8 +89,6 @@ class SimulatedLink(Link):
         self._ended = False
         self._failure: Reason | None = None
         self._waiters: list[trio.CancelScope] = []
-        self._regions: dict[int, SimulatedRegion] = {}
-        self._keys = 0
         nic.links[self] = None
 
     def _loses(self, size: int) -> bool:
@@ -144,16 +128,8 @@ class SimulatedLink(Link):
         elif isinstance(packet.content, bytes):
             self._arrived += packet.content
         else:
-            source, offset, address, key = packet.content
-            target, start, size = self._regions.get(key), address - (key << 24), packet.size
-            self._held -= size
-            if not (source.view and target and target.view and target.lent) or not (
-                0 <= start <= len(target.view) - size
-            ):
-                self.fail(_BAD_KEY)
-                self.peer.fail(_BAD_KEY)
-            else:
-                target.view[start : start + size] = source.view[offset : offset + size]
+            self._held -= packet.size
+            packet.content()
         self.wake()
 
     def wake(self) -> None:
@@ -166,8 +142,6 @@ class SimulatedLink(Link):
             self._arrived.clear()
             if self.mtu:
                 self.peer._transit.clear()
-            for region in list(self._regions.values()):
-                region.close()
             self.wake()
 
     def reset(self) -> None:
@@ -184,9 +158,7 @@ class SimulatedLink(Link):
         if self._failure:
             raise LinkError(self._failure)
 
-    def _post(
-        self, size: int, content: bytes | tuple[SimulatedRegion, int, int, int] | None
-    ) -> None:
+    def _post(self, size: int, content: bytes | Callable[[], None] | None) -> None:
         now, nic, peer = trio.current_time(), self.nic, self.peer
         if peer._failure and not self.mtu:  # the other kernel answers with a reset
             self._transit.append(_Packet(now, now + 2 * self._latency(), 0, None))
@@ -201,7 +173,7 @@ class SimulatedLink(Link):
 
     def send(self, *parts: bytes | memoryview) -> int:
         self._check()
-        room = max(0, _CAPACITY - self.peer._held)
+        room = max(0, CAPACITY - self.peer._held)
         data = b"".join([part[:room] for part in parts])[:room]
         if data and self.nic.corrupt_next and not self.mtu:
             self.nic.corrupt_next, at = False, self._random.randrange(len(data))
@@ -237,18 +209,21 @@ class SimulatedLink(Link):
     def _is_readable(self) -> bool:
         return bool(self._arrived or self._ended or self._failure)
 
+    def _next_news(self) -> float:
+        return self._next_arrival()
+
     async def wait_readable(self) -> None:
         self.settle()
         if self._is_readable():  # either way it takes one pass of the scheduler, as a socket does
             await trio.lowlevel.checkpoint()
         while not self._is_readable():
-            await self._wait(self._next_arrival())
+            await self._wait(self._next_news())
             self.settle()
 
     async def wait_writable(self) -> None:
         await trio.lowlevel.checkpoint()
         # As in a kernel, a little room is not enough. It would cut the stream ever finer.
-        while self.peer._held > _CAPACITY * 3 // 4 and not self._failure:
+        while self.peer._held > CAPACITY * 3 // 4 and not self._failure:
             await self._wait(math.inf)
             self.settle()
 
@@ -270,27 +245,3 @@ class Socket(SimulatedLink, StreamLink):
 
     def mark(self, traffic_class: int) -> None:
         """The simulated network has one class."""
-
-
-class QueuePair(SimulatedLink):
-    has_ring = True
-
-    def reserve(self) -> memoryview:
-        self._check()
-        self._slot = memoryview(bytearray(max(0, min(_SLOT, _CAPACITY - self.peer._held))))
-        return self._slot
-
-    def commit(self, count: int) -> None:
-        self.send(self._slot[:count])
-
-    def register(self, buffer: memoryview, *, lend: bool) -> SimulatedRegion | None:
-        self._keys += 1
-        return None if self._failure else SimulatedRegion(buffer, self._regions, self._keys, lend)
-
-    def write(self, source: object, offset: int, size: int, address: int, key: int) -> bool:
-        self._check()
-        assert isinstance(source, SimulatedRegion) and source.view is not None
-        if self.peer._held >= _CAPACITY:
-            return False
-        self._post(size, (source, offset, address, key))
-        return True

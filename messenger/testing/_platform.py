@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
+from .._config.settings import Settings
 from ..fabric.inventory import GidRow, Interface, Inventory, Port
 from ..protocols.errors import Reason
 from ..transports.link import NegotiatedTransport
@@ -35,7 +36,7 @@ class SimulatedPlatform:
         self.loop = Loop()
 
     def negotiated(
-        self, nursery: trio.Nursery, max_registered: int, changed: Callable[[], None]
+        self, nursery: trio.Nursery, settings: Settings, changed: Callable[[], None]
     ) -> list[NegotiatedTransport]:
         return [SimulatedRdma(self._network)]
 

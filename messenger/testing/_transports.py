@@ -14,7 +14,8 @@ from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, LinkListener, PendingLink, StreamLink
 from ..transports.traits import RDMA, TCP
-from ._links import Latency, Nic, QueuePair, Socket, is_lossy
+from ._links import Latency, Nic, Socket, is_lossy
+from ._queue_pair import QueuePair, SimulatedDomain
 
 _Listeners = dict[tuple[str, int], "SimulatedListener"]
 
@@ -120,21 +121,26 @@ class SimulatedRdma:
 
     def __init__(self, network: Network) -> None:
         self._network = network
+        self._domains: dict[Nic, SimulatedDomain] = {}
 
     async def open(
         self, local: Endpoint, remote: Endpoint, *, mtu: int, dialler: bool
     ) -> PendingLink:
         await trio.lowlevel.checkpoint()
-        return _PendingQueuePair(self._network, local.address, mtu)
+        nic = self._network.nics[local.address]
+        domain = SimulatedDomain(nic.has_windows)
+        if nic.has_windows:
+            domain = self._domains.setdefault(nic, domain)
+        return _PendingQueuePair(self._network, nic, domain, mtu)
 
     def close(self) -> None:
         """Each queue pair frees itself."""
 
 
 class _PendingQueuePair:
-    def __init__(self, network: Network, address: str, mtu: int) -> None:
+    def __init__(self, network: Network, nic: Nic, domain: SimulatedDomain, mtu: int) -> None:
         self._unmet = network.queue_pairs
-        self._end = end = QueuePair(network.nics[address], network.draw_latency(), network.random)
+        self._end = end = QueuePair(nic, network.draw_latency(), network.random, domain)
         end.peer, end.mtu = end, mtu
         self.token: dict[str, Any] = {"number": network.random.getrandbits(63)}
         self._owned = True

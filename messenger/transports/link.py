@@ -7,10 +7,11 @@ delivered is sent again by the connection.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from .._bytes import LinkIO
 from .._errors import Explained
+from .._pieces import Pieces
 from ..protocols.endpoint import Endpoint
 from ..protocols.transport import Traits
 
@@ -19,17 +20,39 @@ class LinkError(Explained):
     """A link could not be made, or has failed for good."""
 
 
-class Region(Protocol):
-    """Memory that is registered with one link. It holds on to the buffer until it is closed."""
+class Span(NamedTuple):
+    """Memory to pin. Whoever asks keeps it alive for as long as a card may use it."""
 
-    @property
-    def address(self) -> int: ...
+    address: int
+    size: int
+    writable: bool
+    limited: bool
+    """Whether `max_registered` bounds it."""
 
-    @property
-    def key(self) -> int: ...
+
+class Pin(Protocol):
+    """Memory that is registered in one `Domain`."""
 
     def close(self) -> None:
-        """Once this returns, no card touches the memory. Safe twice, and after the link's end."""
+        """Only once no loan or write uses it. Safe twice, and after the domain's end."""
+
+
+class Domain(Protocol):
+    """Where memory is pinned for some links. A pin that is refused is a LinkError."""
+
+    @property
+    def has_windows(self) -> bool:
+        """Whether a pin can be lent in parts and taken back. If not, a writable pin is the loan."""
+
+    def pin(self, span: Span) -> Pin: ...
+
+    async def pin_in_thread(self, span: Span) -> Pin: ...
+
+
+class Loan(NamedTuple):
+    targets: bytes
+    """For the peer's `Link.write`: an array of `TARGET`, with one for each piece."""
+    handle: Any
 
 
 class Link(ABC):
@@ -84,18 +107,37 @@ class Link(ABC):
         """Whether the peer's kernel or card is silent too, which a merely busy peer's is not."""
         return False
 
-    def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
-        """Make `buffer` a source for `write`, or with `lend` a target for this peer's alone.
+    # Only a link with a `domain` has the rest. Lending, taking back and writing go on after the
+    # call returns, until their ticket has finished or `close` has returned.
 
-        None means that it cannot be done now, and the bytes should go through `send`.
-        """
+    @property
+    def domain(self) -> Domain | None:
         return None
 
-    def write(self, source: Region, offset: int, size: int, address: int, key: int) -> bool:
-        """Copy straight into memory that the peer lent. False means no room: nothing was done.
+    def lend(self, pin: Pin, pieces: Pieces, *, with_gaps: bool) -> Loan | None:
+        """Let this peer alone write to these, and `with_gaps` perhaps to what lies between them.
 
-        The bytes are in place before any that are sent later can be read.
+        None means that it cannot be done now.
         """
+        raise NotImplementedError
+
+    def take_back(self, loan: Loan) -> int:
+        """Return the ticket to wait for. With no windows, the pin must then be closed too."""
+        raise NotImplementedError
+
+    def write(self, pin: Pin, pieces: Pieces, targets: bytes, offset: int) -> int:
+        """Copy straight into a loan of the peer's, from `offset` on. Return how many bytes fitted.
+
+        They are in place before any that are sent later can be read.
+        """
+        raise NotImplementedError
+
+    def ticket(self) -> int:
+        """Stands for all the lending, taking back and writing so far."""
+        raise NotImplementedError
+
+    def has_finished(self, ticket: int) -> bool:
+        """If not, `wait_readable` returns once it has."""
         raise NotImplementedError
 
 

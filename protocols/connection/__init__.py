@@ -4,7 +4,7 @@ These names are its whole interface. Nothing outside this folder imports the mod
 """
 
 from .channels import CHANNEL_CLOSED, Limits
-from .core import CLOSED, ConnectionCore
+from .core import CLOSED, REVOKED, ConnectionCore
 from .events import (
     ChannelFinished,
     ChannelOpened,
@@ -12,6 +12,7 @@ from .events import (
     ControlReceived,
     Ended,
     Event,
+    JobEnded,
     LoanEnded,
     LoanWanted,
     MessageReleased,
@@ -20,12 +21,26 @@ from .events import (
     SourceReleased,
 )
 from .health import Timeouts
-from .outputs import ChannelStatus, Head, LastRecord, Message, RailStatus, Record, Release, Write
+from .outputs import (
+    TARGET,
+    ChannelStatus,
+    Head,
+    LastRecord,
+    Message,
+    RailStatus,
+    Record,
+    Release,
+    Write,
+)
 from .states import ConnectionState, ReceiveState, SendState
+from .transfers import NOT_SHARED
 
 __all__ = [
     "CHANNEL_CLOSED",
     "CLOSED",
+    "NOT_SHARED",
+    "REVOKED",
+    "TARGET",
     "ChannelFinished",
     "ChannelOpened",
     "ChannelReady",
@@ -36,6 +51,7 @@ __all__ = [
     "Ended",
     "Event",
     "Head",
+    "JobEnded",
     "LastRecord",
     "Limits",
     "LoanEnded",

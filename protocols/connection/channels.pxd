@@ -1,7 +1,8 @@
 from ..._bytes cimport FrameCursor
+from .block cimport Block
 from .inbound cimport Inbound
 from .outbound cimport Outbound
-from .reassembly cimport Block, Reassembly
+from .reassembly cimport Reassembly
 from .scheduler cimport Scheduler
 
 cdef Py_ssize_t BATCH, MAX_INLINE, OPEN, _MAX_URGENT
@@ -15,7 +16,7 @@ cdef class ChannelCore:
 
 
 cdef class ChannelTable:
-    cdef public object sizes
+    cdef public object sizes, transfers
     cdef public dict[object, ChannelCore] active, held
     cdef public dict[Inbound, object] lingering
     cdef public Py_ssize_t backlog
@@ -27,6 +28,7 @@ cdef class ChannelTable:
     cpdef close(self, ChannelCore channel, failure=*)
     cpdef on_change(self, ChannelCore channel)
     cpdef on_chunk(self, rail, grant, unit, size, body)
+    cpdef on_block(self, Block block)
     cpdef on_segment(self, Py_ssize_t unit, segment)
     cdef _on_payload(self, number, int kind, bytes payload)
     cdef _on_frame(self, ChannelCore channel, int kind, fields, last_pushed)

@@ -13,14 +13,16 @@ from typing import Any, Final
 from ..._bytes import FrameCursor
 from .. import features, frames
 from ..errors import ProtocolError, Reason, printable
-from ..frames import BATCH, MAX_COUNT, MAX_INLINE, OPEN, PUSHED, frame
+from ..frames import BATCH, MAX_COUNT, MAX_INLINE, OPEN, PUSHED, TRANSFERS, frame
 from ..records import Body
+from .block import Block
 from .events import ChannelFinished, ChannelOpened, ChannelReady, Event
 from .inbound import Inbound
 from .outbound import Outbound
 from .outputs import ChannelStatus
 from .reassembly import Reassembly
 from .scheduler import Scheduler
+from .transfers import TransferTable
 
 CHANNEL_CLOSED = Reason("channel_closed", "the peer closed the channel")
 FORGOTTEN: Final = 0
@@ -86,6 +88,7 @@ class ChannelTable:
         self._limits, self._scheduler, self._reassembly = limits, scheduler, reassembly
         self._events = events
         self.sizes = frames.Sizes.within(limits.window, limits.max_message_size)
+        self.transfers = TransferTable(scheduler, reassembly, events, dialler=dialler)
         self.active: dict[int, ChannelCore] = {}
         self.held = {FORGOTTEN: _ALWAYS_CLOSED}
         """Those that the user may still ask about, active or not."""
@@ -150,6 +153,7 @@ class ChannelTable:
     def abandon(self, reason: Reason, *, clean: bool, discard: bool) -> None:
         """The connection has ended. With `discard`, what has arrived cannot be received either."""
         self._reassembly.clear()
+        self.transfers.clear()
         for channel in self.active.values():
             channel.outbound.abandon(reason)
             if clean:
@@ -171,9 +175,17 @@ class ChannelTable:
         if grant > PUSHED and not self._limits.features & features.PUSH:
             raise ProtocolError("a chunk was never granted")
         if block := self._reassembly.land(rail, grant, unit, size, body):
-            channel = self.active[block.channel]
+            self.on_block(block)
+
+    def on_block(self, block: Block) -> None:
+        """It is not lent, and is whole or has just been taken back."""
+        if block.channel == TRANSFERS:
+            self.transfers.on_block(block)
+            return
+        channel = self.active[block.channel]
+        if not block.missing:
             channel.inbound.on_block(block)
-            self.on_change(channel)
+        self.on_change(channel)
 
     def on_segment(self, unit: int, segment: Body) -> None:
         if unit and self._limits.features & features.PUSH:
@@ -224,7 +236,7 @@ class ChannelTable:
             case frames.WANT, [int(consumed), *_] if 0 <= consumed < MAX_COUNT:
                 inbound.on_want(consumed)
             case frames.GRANT, [int(number), int(message), list(loans), *_] if 0 < number < PUSHED:
-                outbound.on_grant(number, message, dict(map(_parse_loan, loans)))
+                outbound.on_grant(number, message, loans)
             case frames.SIZES, list(sizes):
                 inbound.sizes += sizes
                 self._check_sizes(inbound.sizes, len(sizes) == frames.MAX_PARTS)
@@ -265,6 +277,9 @@ class ChannelTable:
             raise ProtocolError("the peer announced what it should have sent inline")
 
     def _on_inactive(self, kind: int, number: int, payload: Body) -> None:
+        if number == TRANSFERS and self._limits.features & features.MEMORY:
+            self.transfers.on_frame(kind, frames.unpack(payload))
+            return
         if kind == OPEN and number == self._next_theirs:
             self._next_theirs += 2
             match frames.unpack(payload):
@@ -293,12 +308,3 @@ class ChannelTable:
             self._events.append(ChannelOpened(number, name, priority))
         else:
             self.close(self._add(number, priority))
-
-
-def _parse_loan(loan: object) -> tuple[int, tuple[int, int]]:
-    match loan:
-        case [int(rail), int(address), int(key), *_] if (
-            0 <= address < 1 << 63 and 0 <= key < 1 << 32
-        ):
-            return rail, (address, key)
-    raise ProtocolError("the peer sent a malformed loan")

@@ -3,13 +3,13 @@ cimport cython
 from ..._bytes cimport Header
 from .channels cimport ChannelCore, ChannelTable
 from .outbound cimport Chunk, Grant, Outbound, PushPolicy, Segment
-from .rail cimport Rail, Retransmittable, quickest
+from .rail cimport Rail, Retransmittable, quickest, quickest_lent
 from .reassembly cimport Reassembly
 from .scheduler cimport Scheduler, SentSegments
 from .sequence cimport Sequencer
 
 cdef int ACK, CHUNK, PLACED, SEGMENT
-cdef Py_ssize_t ACK_EVERY, MAX_HELD, UNIT, _SEGMENT_SLACK
+cdef Py_ssize_t ACK_EVERY, MAX_HELD, UNIT, _LOOK_AHEAD, _SEGMENT_SLACK
 
 
 cdef class _Control(Retransmittable):
@@ -57,6 +57,8 @@ cdef class ConnectionCore:
     cpdef tuple next_record(self, double now)
     @cython.locals(segment=Segment)
     cdef tuple _next_scheduled(self, double now)
+    @cython.locals(grant=Grant)
+    cdef tuple _next_chunk(self, double now)
     cdef Rail _rail_for_segment(self)
     cdef tuple _chunk_record(self, Rail rail, Chunk chunk, double now)
     cdef _write_for(self, Rail rail, Chunk chunk)

@@ -14,8 +14,10 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Container
+from typing import Any
 
 from ..._bytes import Header
+from ..._pieces import Pieces, all_of
 from .. import control, features, frames
 from ..errors import ProtocolError, Reason
 from ..frames import UNIT
@@ -41,7 +43,7 @@ from .events import ControlReceived, Ended, Event, RailDropped, RailsChanged
 from .health import Health, Timeouts
 from .outbound import Chunk, PushPolicy, Segment
 from .outputs import ChannelStatus, Head, LastRecord, Message, RailStatus, Record, Release, Write
-from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Rail, Retransmittable, quickest
+from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Rail, Retransmittable, quickest, quickest_lent
 from .reader import RecordReader
 from .reassembly import Reassembly
 from .scheduler import Scheduler, SentSegments
@@ -49,6 +51,12 @@ from .sequence import MAX_HELD, Sequencer
 from .states import CONNECTION, ConnectionState, Trigger, advance
 
 CLOSED = Reason("closed", "the connection was closed")
+REVOKED = Reason(
+    "revoked",
+    "it was stopped to take back memory that its card was slow to finish with",
+    "It is dialled again at once. If it recurs, check this path and the peer's event loop.",
+)
+_LOOK_AHEAD = 16  # blocks, for one whose rail is free
 _TICK = 0.02
 _CROWDED_TICK = 0.05  # half of the least patience
 _CROWDED_HEARTBEAT = 4.0
@@ -70,8 +78,7 @@ class ConnectionCore:
 
     After any call that changes something, the driver takes `next_event` until that gives None,
     then `next_record` likewise, and arranges to call `tick` at `deadline`. After `try_send`,
-    `open_channel` and `close_channel` it may put that off, so that more can join the record. After
-    `receive_data` it may not: memory that was lent must be taken back before it is received.
+    `open_channel` and `close_channel` it may put that off, so that more can join the record.
 
     If any call raises, but for `OutOfMemory`, the state may be broken: call `fail`.
 
@@ -180,15 +187,49 @@ class ConnectionCore:
     def release_buffer(self, channel: int, now: float, *, force: bool) -> Release:
         """Stop using the buffer that `try_receive` was given, losing nothing. Call until DONE.
 
-        `force` ends its loans though the peer may be writing, which would break that rail.
+        `force` drops the rails on which the peer may be writing to it.
         """
-        step = self._held[channel].inbound.release_buffer(now, force=force)
+        inbound = self._held[channel].inbound
+        step = inbound.release_buffer(now)
+        if force and step is Release.LENT:
+            self._revoke(inbound.rails_in_use(), now)
+            step = Release.AGAIN
         self.has_urgent = bool(self._urgent)
         return step
 
-    def lend(self, block: int, loans: list[tuple[int, int, int]]) -> bool:
-        """Answer `LoanWanted` with each rail, address and key. If False, take any back now."""
-        return self._reassembly.lend(block, loans)
+    # Shared memory. Each share and transfer is a job, whose memory is in use until `JobEnded`.
+
+    def share(self, token: bytes, memory: memoryview, access: str) -> int:
+        """Let the peer read ("r") or write ("w") it by that token, until `stop_job`."""
+        return self._channels.transfers.share(token, memory, access)
+
+    def transfer(self, token: bytes, local: Pieces, remote: Pieces, *, read: bool) -> int:
+        """Start to read or write what the peer has shared. Both have one size, above 0."""
+        return self._channels.transfers.start(token, local, remote, read)
+
+    def stop_job(self, job: int, now: float, *, force: bool) -> None:
+        """`force` drops the rails whose cards may be using its memory."""
+        self._channels.transfers.stop(job)
+        if force:
+            self._revoke(self._channels.transfers.rails_in_use(job), now)
+
+    def _revoke(self, rails: set[int], now: float) -> None:
+        for number in sorted(rails):
+            self.drop_rail(number, REVOKED, now)
+
+    # The driver's answers to events
+
+    def lend(self, block: int, targets: bytes) -> None:
+        """The peer can now write to these, or with none nothing is lent."""
+        if unlent := self._reassembly.lend(block, targets):
+            self._channels.on_block(unlent)
+
+    def on_loan_returned(self, block: int) -> None:
+        if returned := self._reassembly.on_loan_returned(block):
+            self._channels.on_block(returned)
+
+    def on_source_returned(self, source: int) -> None:
+        self._channels.transfers.on_source_returned(source)
 
     # Channels
 
@@ -343,6 +384,7 @@ class ConnectionCore:
         rail.flight.clear()
         self._last_loss = reason
         self._events.append(RailDropped(self._status(rail), reason))
+        self._reassembly.end_loans(rail.number)
         self._reroute(now)
 
     def _stall(self, rail: Rail, now: float) -> None:
@@ -365,7 +407,7 @@ class ConnectionCore:
         healthy = [rail for rail in allowed if rail.stalled is None]
         best = min(((rail.drained, rail.rank) for rail in healthy), default=None)
         self._carriers = [rail for rail in healthy if (rail.drained, rail.rank) == best]
-        self._reassembly.writable = tuple(rail.number for rail in self._carriers if rail.writable)
+        self._reassembly.set_writable([rail.number for rail in self._carriers if rail.writable])
         self._choose_push()
         self.was_usable |= self._peer_is_known and bool(self._carriers)
         self._events.append(RailsChanged())
@@ -447,11 +489,19 @@ class ConnectionCore:
             return self._record(
                 rail, SEGMENT, segment.number, segment.body, segment, now, segment.unit
             )
-        if chunk_is_next and (rail := quickest(self._carriers, 0, 0)):
-            chunk = scheduler.take_chunk(rail.chunk_size)
-            self._sent.charge(chunk.grant.announced, chunk.size)  # which it may overtake
-            number, parts, tag, _ = self._chunk_record(rail, chunk, now)
-            return number, parts, tag, self._write_for(rail, chunk)
+        return self._next_chunk(now) if chunk_is_next else None
+
+    def _next_chunk(self, now: float) -> Record | None:
+        grants = self._scheduler.next_grants()
+        for index in range(min(len(grants), _LOOK_AHEAD)):
+            grant = grants[index]
+            if rail := quickest_lent(self._carriers, grant.loans):
+                chunk = self._scheduler.take_chunk(index, rail.chunk_size)
+                self._sent.charge(grant.announced, chunk.size)  # which it may overtake
+                number, parts, tag, _ = self._chunk_record(rail, chunk, now)
+                return number, parts, tag, self._write_for(rail, chunk)
+            if not grant.loans:
+                break
         return None
 
     def _rail_for_segment(self) -> Rail | None:
@@ -494,9 +544,11 @@ class ConnectionCore:
         grant, offset = chunk.grant, chunk.offset
         assert grant.view is not None
         rail.bytes_sent += chunk.size
-        view = grant.view[offset : offset + chunk.size]
-        parts = self._record(rail, CHUNK, grant.number, [view], chunk, now, offset // UNIT)[1]
-        return rail.number, parts, grant.outgoing.tag, None
+        body: Any = grant.view[offset : offset + chunk.size]
+        if isinstance(body, Pieces) and not rail.writable:
+            body = body.gather()  # shared memory may change, so what is sealed is a copy
+        parts = self._record(rail, CHUNK, grant.number, [body], chunk, now, offset // UNIT)[1]
+        return rail.number, parts, grant.outgoing.tag if grant.outgoing else 0, None
 
     def _write_for(self, rail: Rail, chunk: Chunk) -> Write | None:
         """The same chunk as a remote write. The ledger is the same whichever the driver uses."""
@@ -506,11 +558,11 @@ class ConnectionCore:
         assert grant.view is not None
         if not grant.source:
             grant.source = self._sources = self._sources + 1
-        address, key = grant.loans[rail.number]
+            grant.loans = {rail.number: grant.loans[rail.number]}  # so it is registered once
         header = self._header(rail, PLACED, grant.number, offset // UNIT, 4)
         notice = b"".join(rail.seal.encode(header, [size.to_bytes(4, "little")]))
-        source = grant.source, grant.view, grant.start
-        return Write(*source, offset, size, address + offset, key, notice)
+        block = grant.view if isinstance(grant.view, Pieces) else all_of(grant.view)
+        return Write(grant.source, block, offset, size, grant.loans[rail.number], notice)
 
     def _record(
         self,

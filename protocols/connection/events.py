@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from ..._pieces import Pieces
 from ..control import PathMessage
 from ..errors import Reason
 from .outputs import LastRecord, RailStatus
@@ -45,25 +46,38 @@ class MessageReleased:
 
 @dataclass(slots=True)
 class LoanWanted:
-    """Register this memory for the peer to write on those rails, and answer with `lend`."""
+    """Let the peer write to these pieces on that rail. Once it can, or cannot, call `lend`."""
 
     block: int
-    view: memoryview
-    rails: tuple[int, ...]
+    pieces: Pieces
+    rail: int
+    with_gaps: bool
+    """Whether what lies between them may be lent too."""
 
 
 @dataclass(slots=True)
 class LoanEnded:
-    """Take back what was lent of this block."""
+    """Take back what was lent of this block, or is being lent. Then call `on_loan_returned`."""
 
     block: int
 
 
 @dataclass(slots=True)
 class SourceReleased:
-    """No `Write` from this source is needed any more, even one that has yet to start."""
+    """No more `Write` comes from this source. Once all have finished, call `on_source_returned`."""
 
     source: int
+    is_whole: bool
+    """Whether the peer has it all, so that a write which has yet to start is to be dropped."""
+
+
+@dataclass(slots=True)
+class JobEnded:
+    """Nothing touches the memory of this share or transfer any more."""
+
+    job: int
+    failure: Reason | None
+    """Why a transfer is not complete."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +102,7 @@ class ControlReceived:
 class Ended:
     """The connection has ended. Send each rail's last record, and close its link.
 
-    Every loan, source and message is released too. It comes again after `ConnectionCore.fail`.
+    Every loan, source, job and message is released too. It comes again after `ConnectionCore.fail`.
     """
 
     reason: Reason
@@ -103,6 +117,7 @@ Event: TypeAlias = (
     | LoanWanted
     | LoanEnded
     | SourceReleased
+    | JobEnded
     | RailsChanged
     | RailDropped
     | ControlReceived

@@ -2,7 +2,8 @@ cimport cython
 
 from ..._bytes cimport allocate
 from ..frames cimport blocks_of, cost_of
-from .reassembly cimport Block, Reassembly
+from .block cimport Block
+from .reassembly cimport Reassembly
 
 cdef object _OPEN
 cdef Py_ssize_t OVERHEAD

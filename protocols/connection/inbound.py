@@ -15,11 +15,11 @@ from ..._bytes import allocate
 from .. import frames
 from ..errors import OutOfMemory, ProtocolError, Reason
 from ..frames import BLOCK, OVERHEAD, PUSHED, Frame, blocks_of, cost_of, frame
+from .block import Block
 from .outputs import Head, Message, Release
-from .reassembly import Block, Reassembly
+from .reassembly import Reassembly
 from .states import RECEIVING, ReceiveState, Trigger, advance
 
-_GRANT_AHEAD = 4 * BLOCK
 _LINGER = 0.25  # how long a large message waits for a receiver's next buffer
 _OPEN: Final = ReceiveState.OPEN
 
@@ -193,6 +193,7 @@ class Inbound:
             del self._blocks[block]
         self._unfinished.clear()
         self._fetching.clear()
+        self._reassembly.send_grants_now(self._channel)
         self._urgent.append(frame(frames.STOP, self._channel, reason.to_wire()))
 
     def abandon(self, reason: Reason) -> None:
@@ -307,7 +308,7 @@ class Inbound:
         self._grant()
 
     def _grant(self) -> None:
-        while self._fetching and self._granted < _GRANT_AHEAD:
+        while self._fetching and self._granted < self._reassembly.grant_ahead():
             incoming = self._fetching[0]
             part, start, end = incoming.ungranted.pop()
             if not incoming.ungranted:
@@ -317,17 +318,19 @@ class Inbound:
             incoming.blocks[block], self._blocks[block] = start, incoming
             self._granted += end - start
 
-    def release_buffer(self, now: float, *, force: bool) -> Release:
+    def rails_in_use(self) -> set[int]:
+        """Those whose cards may write to the receiver's buffer."""
+        if self._borrower is None:
+            return set()
+        return {block.rail for block in self._borrower.blocks if block.is_lent()}
+
+    def release_buffer(self, now: float) -> Release:
         """Take one step towards leaving the receiver's buffer for memory of our own."""
         if incoming := self._borrower:
             if incoming in self._fetching:
                 self._fetching.remove(incoming)
-            if any(block.on_loan or block.wants_loan for block in incoming.blocks):
-                if not force:
-                    return Release.LENT
-                for block in incoming.blocks:
-                    self._reassembly.end_loan(block)
-                return Release.AGAIN  # nothing may be copied until the loans are taken back
+            if self.rails_in_use():
+                return Release.LENT
             if not self.inbox or self.inbox[0] is not incoming:
                 self._drop(incoming)
             elif not self._move(incoming):

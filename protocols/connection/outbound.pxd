@@ -37,7 +37,7 @@ cdef class Grant:
     cdef public Outgoing outgoing
     cdef public dict loans
     cdef public object view
-    cdef public Py_ssize_t start, size, cut
+    cdef public Py_ssize_t size, cut
 
 
 cdef class Chunk(Retransmittable):
@@ -73,7 +73,7 @@ cdef class Outbound:
     cpdef take_frames(self, Segment segment, PushPolicy push)
     cdef _push(self, Outgoing outgoing, Segment segment)
     cpdef on_credit(self, long long consumed)
-    cdef _open_grant(self, Grant grant)
+    cdef _open_grant(self, number, Outgoing outgoing, list loans, announced)
     cpdef on_done(self, number)
     cdef _close_grant(self, Grant grant)
     cdef _release_if_idle(self, Outgoing outgoing)

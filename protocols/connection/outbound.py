@@ -12,6 +12,7 @@ from collections import deque
 from typing import Final, TypeAlias
 
 from ..._bytes import batch_frame, frame_head
+from ..._pieces import Pieces
 from .. import frames
 from ..errors import ProtocolError, Reason
 from ..frames import (
@@ -20,6 +21,7 @@ from ..frames import (
     MAX_INLINE,
     MAX_PARTS,
     MAX_WHOLE,
+    MIN_PIN,
     MIN_PULL,
     OVERHEAD,
     PUSHED,
@@ -29,6 +31,7 @@ from ..frames import (
 )
 from ..records import Body
 from .events import Event, MessageReleased, SourceReleased
+from .outputs import TARGET
 from .rail import Rail, Retransmittable
 from .states import SENDING, SendState, Trigger, advance
 
@@ -54,7 +57,7 @@ class PushPolicy:
             is_writable |= rail.writable  # and a write needs the key that a grant brings
             self.whole = min(self.whole, rail.chunk_size)
         self.always = MAX_COUNT if is_long and not is_writable else MIN_PULL
-        self.unless_pulled = MIN_PULL if is_writable else MAX_COUNT
+        self.unless_pulled = MIN_PIN if is_writable else MAX_COUNT
         if not rails:
             self.always = self.unless_pulled = 0
 
@@ -103,20 +106,48 @@ class Grant:
     """One block that may be sent, since the peer has granted it or it is pushed."""
 
     def __init__(
-        self, number: int, outgoing: Outgoing, loans: dict[int, tuple[int, int]], announced: int
+        self,
+        number: int,
+        outgoing: Outgoing | None,
+        view: memoryview | Pieces,
+        loans: dict[int, bytes],
+        announced: int,
     ) -> None:
-        part, self.start, end = outgoing.ungranted.pop()
-        self.number, self.outgoing = number, outgoing
+        self.number = number
+        self.outgoing = outgoing
+        """None for part of a transfer."""
         self.announced = announced
         """If it is pushed, the segment that says so."""
         self.loans = loans
-        """The address and key to write to, for each rail that has them."""
-        self.view: memoryview | None = outgoing.parts[part][self.start : end]
-        """None once the peer has it all."""
-        self.size = end - self.start
+        """Where to write it, on each rail that has a loan. With a `source`, there is one."""
+        self.view: memoryview | Pieces | None = view
+        """None once no more of it is to be sent."""
+        self.size = len(view)
         self.cut = 0
         self.source = 0
         """The number by which the driver knows it, once it has been given a `Write`."""
+
+
+def parse_loans(loans: list[object], size: int) -> dict[int, bytes]:
+    """The targets on each rail, from what the peer sent for a block of that size."""
+    parsed = {}
+    for loan in loans:
+        match loan:
+            case [int(rail), int(address), int(key), *_] if (
+                0 <= address < 1 << 63 and 0 <= key < 1 << 32
+            ):
+                parsed[rail] = TARGET.pack(address, key, size)
+            case [int(rail), bytes(targets), *_] if _size_of_targets(targets) == size:
+                parsed[rail] = targets
+            case _:
+                raise ProtocolError("the peer sent a malformed loan")
+    return parsed
+
+
+def _size_of_targets(targets: bytes) -> int:
+    if len(targets) % TARGET.size:
+        return 0
+    return sum([target[2] for target in TARGET.iter_unpack(targets)])
 
 
 class Chunk(Retransmittable):
@@ -354,7 +385,7 @@ class Outbound:
         """Blocks are numbered only now, so that the peer hears of them in order."""
         while outgoing.ungranted:
             segment.last_pushed += 1
-            self._open_grant(Grant(segment.last_pushed, outgoing, {}, segment.number))
+            self._open_grant(segment.last_pushed, outgoing, [], segment.number)
         return frame(frames.ANNOUNCE, self.channel, *outgoing.announcement(), segment.last_pushed)
 
     # From the peer
@@ -365,15 +396,19 @@ class Outbound:
         self.credit += consumed - self._consumed
         self._consumed = consumed
 
-    def on_grant(self, number: int, message: int, loans: dict[int, tuple[int, int]]) -> None:
+    def on_grant(self, number: int, message: int, loans: list[object]) -> None:
         outgoing = self._outgoing.get(message)
         if not outgoing or outgoing.pushed or not outgoing.ungranted or number in self._grants:
             raise ProtocolError("the peer granted a block that was not announced")
-        self._open_grant(Grant(number, outgoing, loans, 0))
+        self._open_grant(number, outgoing, loans, 0)
 
-    def _open_grant(self, grant: Grant) -> None:
-        self._grants[grant.number] = grant
-        grant.outgoing.open_grants += 1
+    def _open_grant(
+        self, number: int, outgoing: Outgoing, loans: list[object], announced: int
+    ) -> None:
+        part, start, end = outgoing.ungranted.pop()
+        view, targets = outgoing.parts[part][start:end], parse_loans(loans, end - start)
+        grant = self._grants[number] = Grant(number, outgoing, view, targets, announced)
+        outgoing.open_grants += 1
         self.uncut.append(grant)
 
     def on_done(self, number: int) -> None:
@@ -416,7 +451,8 @@ class Outbound:
         del self._grants[grant.number]
         grant.view = None
         if grant.source:
-            self._events.append(SourceReleased(grant.source))
+            self._events.append(SourceReleased(grant.source, True))
+        assert grant.outgoing is not None
         grant.outgoing.open_grants -= 1
         self._release_if_idle(grant.outgoing)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import struct
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
+from ..._pieces import Pieces
 from ..errors import Reason
 from .states import ReceiveState, SendState
 
@@ -12,26 +14,29 @@ Message: TypeAlias = bytes | tuple[bytes, ...]
 """A raw message, or the parts of a packed one."""
 
 
+TARGET: Final = struct.Struct("<QII")
+"""The address, key and size of some memory that is lent. A loan is an array of these."""
+
+
 class Write(NamedTuple):
     """Another way to send a chunk: write it into the peer's memory, and then send `notice`."""
 
     source: int
-    """Names `block`, which may stay registered until `SourceReleased`."""
-    block: memoryview
-    start: int
-    """Of the block in its message."""
+    """Names `block`, which is written on one rail only, and is needed until `SourceReleased`."""
+    block: Pieces
     offset: int
     """Of the chunk in the block."""
     size: int
-    address: int
-    key: int
+    targets: bytes
+    """Where the whole block goes."""
     notice: bytes
 
 
 Record: TypeAlias = tuple[int, list[Any], int, Write | None]
 """A rail, the parts to send on it, and the tag of any message whose memory they hold, or 0.
 
-The last part may be an `Encryption`. A `Write` may be carried out in place of them all.
+The last part may be an `Encryption`, or `Pieces` to be gathered at once. A `Write` may be carried
+out in place of them all.
 """
 
 

@@ -37,3 +37,4 @@ cdef class Rail:
 
 
 cpdef Rail quickest(list[Rail] rails, Py_ssize_t size, Py_ssize_t slack)
+cpdef Rail quickest_lent(list[Rail] rails, dict loans)

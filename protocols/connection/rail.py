@@ -200,3 +200,17 @@ def quickest(rails: list[Rail], size: int, slack: int) -> Rail | None:
         if delay < best_delay and not rail.blocked and rail.in_flight < rail.window + slack:
             best, best_delay = rail, delay
     return best if best_delay <= bound else None
+
+
+def quickest_lent(rails: list[Rail], loans: dict[int, bytes]) -> Rail | None:
+    """As `quickest`, for a chunk. It waits for a rail that it can write on, unless that is slow."""
+    if not loans:
+        return quickest(rails, 0, 0)
+    bound = _NEVER
+    for rail in rails:
+        bound = min(bound, 4 * rail.delay(rail.traits.min_chunk) + 0.01)
+    lent = []
+    for rail in rails:
+        if rail.number in loans and rail.rtt + rail.traits.min_chunk / rail.rate <= bound:
+            lent.append(rail)
+    return quickest(lent or rails, 0, 0)

@@ -6,6 +6,9 @@ again. So at most one rail reads a unit straight into place, and it is diverted 
 finishes first.
 
 A pushed chunk may overtake the announcement of its message, and is held until that comes.
+
+The grant of a block that is lent waits until the peer can write, and the block is not whole until
+the peer no longer can, so a write that comes late finds nothing to overwrite.
 """
 
 from __future__ import annotations
@@ -13,86 +16,108 @@ from __future__ import annotations
 from collections import deque
 
 from ..._bytes import Header
+from ..._pieces import Pieces, all_of
 from .. import frames
 from ..errors import ProtocolError
-from ..frames import MIN_PULL, PUSHED, UNIT, Frame, frame
+from ..frames import BLOCK, MIN_PULL, PUSHED, TRANSFERS, UNIT, Frame, frame
 from ..records import Body
-from .events import Event, LoanEnded, LoanWanted
+from .block import Block, Lender, LoanState
+from .events import Event
+from .outputs import TARGET
 from .reader import RecordReader
 from .sequence import HOLDING_COST
 
-_ZEROS = memoryview(bytes(1 << 16))
-
-
-_MASKS = [(1 << count) - 1 for count in range(frames.BLOCK // UNIT + 1)]
-
-
-class Block:
-    """Part of a message, from when it is granted or announced as pushed until it is whole."""
-
-    def __init__(
-        self, number: int, channel: int, message: int, view: memoryview, *, fresh: bool
-    ) -> None:
-        self.number, self.channel, self.message, self.view = number, channel, message, view
-        self.fresh = fresh
-        """Whether its memory may hold whatever the heap held before."""
-        self.size = len(view)
-        self.missing = _MASKS[(self.size + UNIT - 1) // UNIT]
-        self.readers: dict[int, tuple[RecordReader, memoryview]] = {}
-        """By their units, those that are reading a chunk straight into place."""
-        self.grant = bytearray()
-        """The frame keeps its place in the queue, and gains its loans before it is sent."""
-        self.wants_loan = False
-        self.on_loan = False
-        self.lent_to: set[int] = set()
-
-    def units(self, unit: int, size: int) -> int:
-        """The units of a chunk, as a mask."""
-        end = unit * UNIT + size
-        if not size or end > self.size or (size % UNIT and end != self.size):
-            raise ProtocolError("a chunk lies outside its block")
-        return _MASKS[(size + UNIT - 1) // UNIT] << unit
-
-    def fill(self, unit: int, body: Body, units: int) -> None:
-        """Copy in whatever of a chunk is missing."""
-        start = unit * UNIT
-        if units & self.missing == units:
-            self.view[start : start + len(body)] = body
-            return
-        for offset in range(0, len(body), UNIT):
-            if self.missing >> (start + offset) // UNIT & 1:
-                piece = body[offset : offset + UNIT]
-                self.view[start + offset : start + offset + len(piece)] = piece
-
-    def divert_readers(self, units: int = -1) -> None:
-        for reading in [each for each in self.readers if each & units]:
-            reader, target = self.readers.pop(reading)
-            reader.divert(target)
+_MIN_PART_LOAN = 64 << 10  # a part waits for its grant anyway, so a loan pays sooner
 
 
 class Reassembly:
-    """A connection's open blocks. Each `Inbound` opens its own, and the core lands chunks."""
+    """A connection's open blocks. Channels and transfers open them, and the core lands chunks."""
 
     def __init__(self, urgent: deque[Frame], events: deque[Event]) -> None:
         self._urgent, self._events = urgent, events
-        self.writable: tuple[int, ...] = ()
-        """The rails to which blocks are lent."""
         self._blocks: dict[int, Block] = {}
         self._granted, self._pushed = 0, PUSHED
         self._early: dict[int, dict[int, bytes]] = {}  # by block and unit
         self.held = 0
         """What the chunks that are early count for."""
+        self._ungranted: dict[int, deque[Block]] = {}  # by channel, behind one that awaits its loan
+        self._lender = Lender(events)
+
+    def set_writable(self, rails: list[int]) -> None:
+        self._lender.set_rails(rails)
+
+    def grant_ahead(self) -> int:
+        """How much one channel may have granted: enough to keep every rail busy."""
+        return max(4, 2 * self._lender.count_rails()) * BLOCK
 
     def open(self, channel: int, message: int, view: memoryview, *, fresh: bool) -> Block:
         """Grant the next block of a message."""
+        block = self._open(channel, message, view, fresh)
+        block.grant = frames.GRANT, ()
+        if block.size >= MIN_PULL and self._lender.count_rails():
+            self._lender.want(block, all_of(view), False)
+        self._queue_grant(block)
+        return block
+
+    def open_part(
+        self, part: int, pieces: Pieces, kind: int, fields: tuple[bytes, ...], with_gaps: bool
+    ) -> Block:
+        """Grant the block of part of a transfer, by a frame of that kind."""
+        block = self._open(TRANSFERS, part, pieces, False)
+        block.grant = kind, fields
+        if block.size >= _MIN_PART_LOAN and self._lender.count_rails():
+            self._lender.want(block, pieces, with_gaps)
+        self._queue_grant(block)
+        return block
+
+    def _open(self, channel: int, message: int, view: memoryview | Pieces, fresh: bool) -> Block:
         self._granted = number = self._granted + 1
         block = self._blocks[number] = Block(number, channel, message, view, fresh=fresh)
-        block.grant += frame(frames.GRANT, channel, number, message, ())
-        self._urgent.append(block.grant)
-        if self.writable and len(view) >= MIN_PULL:
-            block.wants_loan = True
-            self._events.append(LoanWanted(number, view, self.writable))
         return block
+
+    def _queue_grant(self, block: Block) -> None:
+        self._ungranted.setdefault(block.channel, deque()).append(block)
+        self._send_grants(block.channel)
+
+    def _send_grants(self, channel: int) -> None:
+        """In order, since the peer knows a message's blocks by that."""
+        queue = self._ungranted.get(channel)
+        while queue:
+            block = queue[0]
+            if block.loan is LoanState.WANTED or (block.grant is None and block.is_lent()):
+                return
+            queue.popleft()
+            if block.grant is not None:
+                (kind, fields), block.grant = block.grant, None
+                loans = _loans_to_wire(block) if block.loan is LoanState.OPEN else ()
+                self._urgent.append(
+                    frame(kind, channel, block.number, block.message, loans, *fields)
+                )
+        self._ungranted.pop(channel, None)
+
+    def send_grants_now(self, channel: int) -> None:
+        """With no loan, if need be. The channel is about to send STOP, which they must precede."""
+        for block in self._ungranted.get(channel, ()):
+            self._lender.end(block)
+        self._send_grants(channel)
+
+    def stop_part(self, block: Block) -> bool:
+        """Land no more of it, and return whether it was granted. If so, any loan stays open."""
+        self.close(block)
+        if block.grant is None:
+            return True
+        block.grant = None
+        self._lender.end(block)
+        if not block.is_lent():
+            self._ungranted[TRANSFERS].remove(block)
+        self._send_grants(TRANSFERS)
+        return False
+
+    def close_part(self, block: Block) -> None:
+        """Its source has given up. Later parts wait for its loan, so that none is overwritten."""
+        if self.stop_part(block) and block.is_lent():
+            self._lender.end(block)
+            self._queue_grant(block)
 
     def open_pushed(self, number: int, channel: int, message: int, view: memoryview) -> Block:
         """Expect a block that needs no grant. Then call `take_early`."""
@@ -121,28 +146,25 @@ class Reassembly:
                 self.held += len(piece) + HOLDING_COST
 
     def close(self, block: Block) -> None:
-        """Drop the rest of a pushed block."""
+        """Drop the rest of a block."""
         self._blocks.pop(block.number, None)
 
-    def lend(self, number: int, loans: list[tuple[int, int, int]]) -> bool:
-        block = self._blocks.get(number)
-        if block is None or not block.wants_loan:
-            return False
-        block.wants_loan, block.on_loan = False, bool(loans)
-        block.lent_to = {rail for rail, _, _ in loans}
-        block.grant[:] = frame(frames.GRANT, block.channel, number, block.message, loans)
-        if block.on_loan and block.fresh:
-            # We cannot see a WRITE. A peer that only claimed one must not get old heap delivered.
-            view = block.view
-            for start in range(0, len(view), len(_ZEROS)):
-                view[start : start + len(_ZEROS)] = _ZEROS[: len(view) - start]
-        return True
+    def lend(self, number: int, targets: bytes) -> Block | None:
+        """Return the block, if it is not lent after all."""
+        if block := self._lender.on_lent(number, targets):
+            self._send_grants(block.channel)
+        return None if targets else block
 
-    def end_loan(self, block: Block) -> None:
-        block.wants_loan = False
-        if block.on_loan:
-            block.on_loan = False
-            self._events.append(LoanEnded(block.number))
+    def on_loan_returned(self, number: int) -> Block | None:
+        if block := self._lender.on_returned(number):
+            self._send_grants(block.channel)
+        return block
+
+    def end_loans(self, rail: int) -> None:
+        """That rail has gone."""
+        self._lender.end_all(rail)
+        for channel in list(self._ungranted):
+            self._send_grants(channel)
 
     def _wanting(self, number: int, unit: int, size: int) -> Block | None:
         if number <= 0 or self._granted < number <= PUSHED:
@@ -150,14 +172,16 @@ class Reassembly:
         block = self._blocks.get(number)
         if block is None or not block.units(unit, size) & block.missing:
             return None
-        block.wants_loan = False  # to lend it now would zero this chunk
+        if block.grant is not None:
+            raise ProtocolError("a chunk was never granted")
         return block
 
     def place(self, reader: RecordReader, header: Header) -> memoryview | None:
         """Where to read a chunk, if it may go straight into its message."""
         unit, size = header.unit, header.size
         block = self._wanting(header.number, unit, size)
-        if block is None or block.on_loan:
+        # Only verified bytes may enter shared memory, which could also change under the check.
+        if block is None or block.is_lent() or isinstance(block.view, Pieces):
             return None
         units = block.units(unit, size)
         if units & ~block.missing or units & sum(block.readers):
@@ -167,7 +191,7 @@ class Reassembly:
         return target
 
     def land(self, rail: int, number: int, unit: int, size: int, body: Body | None) -> Block | None:
-        """Count a verified chunk, and return its block if that is now whole.
+        """Count a verified chunk, and return its block if that is now whole and not lent.
 
         With no body, a remote write has put it there.
         """
@@ -180,18 +204,27 @@ class Reassembly:
         target = block.readers[units][1] if units in block.readers else None
         block.divert_readers(units)  # one may be on a later copy, even on this same rail
         if body is None:
-            if rail not in block.lent_to:
+            if rail != block.rail or not block.targets:
                 raise ProtocolError("the peer wrote to a block that was not lent")
+            block.was_written = True
         elif body is not target:
             block.fill(unit, body, units)
         block.missing &= ~units
         if block.missing:
             return None
         del self._blocks[block.number]
-        self.end_loan(block)
-        return block
+        self._lender.end(block)
+        return None if block.is_lent() else block
 
     def clear(self) -> None:
         """The connection has ended. No rail reads on, and the driver takes back every loan."""
         self._blocks.clear()
         self._early.clear()
+        self._ungranted.clear()
+        self._lender.clear()
+
+
+def _loans_to_wire(block: Block) -> tuple[tuple[object, ...]]:
+    if block.channel == TRANSFERS:
+        return ((block.rail, block.targets),)
+    return ((block.rail, *TARGET.unpack(block.targets)[:2]),)

@@ -18,8 +18,10 @@ cdef class Scheduler:
     cpdef Py_ssize_t next_size(self)
     @cython.locals(outbound=Outbound)
     cpdef Segment take_segment(self, long long number, bint urgent_only, PushPolicy push)
+    @cython.locals(outbound=Outbound)
+    cpdef next_grants(self)
     @cython.locals(outbound=Outbound, grant=Grant)
-    cpdef Chunk take_chunk(self, Py_ssize_t size)
+    cpdef Chunk take_chunk(self, Py_ssize_t index, Py_ssize_t size)
 
 
 cdef class SentSegments:

@@ -11,7 +11,7 @@ from heapq import heapify, heappop, heappush
 
 from ..errors import ProtocolError
 from ..frames import MAX_INLINE, PUSHED, Frame
-from .outbound import Chunk, Outbound, PushPolicy, Segment
+from .outbound import Chunk, Grant, Outbound, PushPolicy, Segment
 from .sequence import HOLDING_COST, SEND_AHEAD
 
 _FRAMES_PER_CHUNK = 256 << 10
@@ -40,7 +40,7 @@ class Scheduler:
             heappush(self.with_chunks, (outbound.rank, self._turn, outbound))
 
     def on_stop(self, outbound: Outbound) -> None:
-        """It has dropped the blocks that it was pushing."""
+        """It has dropped some blocks that it had yet to send."""
         if outbound.chunks_scheduled and not outbound.uncut:
             outbound.chunks_scheduled = False
             self.with_chunks = [each for each in self.with_chunks if each[2] is not outbound]
@@ -79,13 +79,19 @@ class Scheduler:
             self._overtaken += segment.size
         return segment
 
-    def take_chunk(self, size: int) -> Chunk:
+    def next_grants(self) -> deque[Grant]:
+        """Those of the channel whose turn it is for a chunk."""
+        outbound = self.with_chunks[0][2]
+        return outbound.uncut
+
+    def take_chunk(self, index: int, size: int) -> Chunk:
+        """Cut it from that one of the `next_grants`."""
         outbound = heappop(self.with_chunks)[2]
-        grant = outbound.uncut[0]
+        grant = outbound.uncut[index]
         chunk = Chunk(grant, grant.cut, min(size, grant.size - grant.cut))
         grant.cut += chunk.size
         if grant.cut == grant.size:
-            outbound.uncut.popleft()
+            del outbound.uncut[index]
         outbound.chunks_scheduled = False
         self.add(outbound)
         self._overtaken = 0

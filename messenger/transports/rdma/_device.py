@@ -18,6 +18,7 @@ from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
 from ..link import LinkError
 from . import _reasons
+from ._domain import RdmaDomain
 from ._handle import Handle
 from ._route import Source, find_port, locate
 
@@ -50,6 +51,8 @@ class Device:
         self.nursery = nursery
         self.handle = Handle(pointer, lib.msgr_device_put)
         self.links: dict[int, DeviceLink] = {}
+        self.domain: RdmaDomain | None = None
+        """If it has windows, that of all its links."""
         self._fd: int = lib.msgr_device_fd(pointer)
         self._on_change = on_change
         self._users = 0
@@ -68,6 +71,8 @@ class Device:
         self.handle.close(reason, self.nursery)
         for link in list(self.links.values()):
             link.fail(reason)
+        if self.domain:
+            self.domain.close(self.nursery)
 
     async def read_ports(self) -> list[verbs.PortAttributes]:
         try:

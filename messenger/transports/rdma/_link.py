@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,19 +18,20 @@ import trio
 
 from ..._bytes import RingIO
 from ..._native import ffi, lib
+from ..._pieces import Pieces
 from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
-from ..link import Link, LinkError, Region
+from ..link import Link, LinkError, Loan, Pin
 from . import _reasons
 from ._device import Device
+from ._domain import RdmaDomain, RdmaPin
 from ._handle import Handle
 from ._memory import Budget, Pool
 from ._route import Source
 
 _ready_or_arm, _woken = lib.msgr_link_ready_or_arm, lib.msgr_link_woken
-
-# Buffers that a card would not let go of. It may still write to them, so they are never freed.
-_leaked: list[object] = []
+_RUNS, _TARGETS = ffi.typeof("struct msgr_run[]"), ffi.typeof("struct msgr_target[]")
+_LOAN = ffi.typeof("struct msgr_window **")
 
 
 def _address(pointer: Any) -> int:
@@ -42,41 +44,29 @@ _RECEIVE = _address(ffi.addressof(lib, "msgr_link_receive"))
 
 @dataclass(frozen=True, slots=True)
 class Allowance:
-    """What a link has pinned, and what bounds its regions."""
+    """What a link has pinned, and where it may pin more."""
 
     budget: Budget
     pool: Pool
-    memlock: float
-    max_region: int
-
-
-class RdmaRegion:
-    __slots__ = ("_link", "address", "export", "key", "pointer")
-
-    def __init__(self, link: RdmaLink, pointer: Any, export: Any) -> None:
-        self._link = link
-        self.pointer = pointer
-        self.export = export
-        self.address: int = lib.msgr_region_address(pointer)
-        self.key: int = lib.msgr_region_key(pointer)
-
-    def close(self) -> None:
-        self._link.deregister(self)
+    domain: RdmaDomain
+    may_write: bool
+    stop_writes: Callable[[Reason], None]
+    """Tells the transport that this path refuses them."""
 
 
 class RdmaLink(Link):
-    """A reliable queue pair as a byte stream, and the regions that are registered with it."""
+    """A reliable queue pair as a byte stream, which also lends memory and writes to the peer's."""
 
     __slots__ = (
         "_allowance",
         "_device",
         "_fd",
+        "_has_used_pins",
         "_id",
         "_io",
         "_parked",
         "_pid",
         "_pointer",
-        "_regions",
         "_watching",
         "cm_watcher",
         "handle",
@@ -106,9 +96,11 @@ class RdmaLink(Link):
         self._pid = os.getpid()
         self._device = device
         self._allowance = allowance
-        self._regions: set[RdmaRegion] = set()
+        self._has_used_pins = False
         self._watching = False
         self._parked = trio.lowlevel.ParkingLot()
+        if not allowance.domain.has_windows:
+            allowance.domain.stop_link = self.fail
         device.links[link_id] = self
         device.hold()
 
@@ -131,19 +123,6 @@ class RdmaLink(Link):
 
     def receive_into(self, buffer: memoryview) -> int:
         return self._io.receive_into(buffer)
-
-    def write(self, source: Region, offset: int, size: int, address: int, key: int) -> bool:
-        self.handle.check()
-        if not isinstance(source, RdmaRegion) or source not in self._regions:
-            raise ValueError("the source is not an open region of this link")
-        if not (0 <= address < 1 << 64 and 0 <= key < 1 << 32):
-            raise LinkError(Reason("rdma_error", "the peer lent an impossible address or key"))
-        result = lib.msgr_link_write(self._pointer, source.pointer, offset, size, address, key)
-        if result == -errno.ERANGE:
-            raise ValueError("the write runs past the end of its source")
-        if result < 0:
-            raise self._error(result)
-        return bool(result)
 
     def _io_failure(self, error: int, _: str) -> LinkError:
         return LinkError(self.handle.closed) if self.handle.closed else self._error(-error)
@@ -190,47 +169,67 @@ class RdmaLink(Link):
         if self._watching and os.getpid() == self._pid:
             trio.lowlevel.notify_closing(self._fd)
 
-    def register(self, buffer: memoryview, *, lend: bool) -> Region | None:
-        allowance, size = self._allowance, buffer.nbytes
-        if self._pointer is None or not 0 < size <= allowance.max_region:
-            return None
-        if not allowance.budget.fits_region(size, allowance.memlock):
-            return None
-        export = ffi.from_buffer(buffer, require_writable=lend)
-        result = ffi.new("struct msgr_region **")
-        if lib.msgr_region_create(self._pointer, export, size, lend, result):
-            return None
-        allowance.budget.charge(regions=size)
-        region = RdmaRegion(self, result[0], export)
-        self._regions.add(region)
-        return region
+    @property
+    def domain(self) -> RdmaDomain | None:
+        return self._allowance.domain if self._allowance.may_write else None
 
-    def deregister(self, region: RdmaRegion) -> None:
-        if region not in self._regions or os.getpid() != self._pid:
-            return
-        self._regions.remove(region)
-        if lib.msgr_region_free(self._pointer, region.pointer):
-            _leaked.append(region.export)
-        else:
-            self._allowance.budget.charge(regions=-len(region.export))
-            ffi.release(region.export)
+    def lend(self, pin: Pin, pieces: Pieces, *, with_gaps: bool) -> Loan | None:
+        assert isinstance(pin, RdmaPin)
+        if self._pointer is None or pin.pointer is None:
+            return None
+        runs, count = ffi.from_buffer(_RUNS, pieces.pack(True)), pieces.count()
+        targets, loan = ffi.new(_TARGETS, count), ffi.new(_LOAN)
+        self._has_used_pins = True
+        if lib.msgr_link_lend(self._pointer, pin.pointer, runs, count, with_gaps, targets, loan):
+            return None
+        return Loan(ffi.buffer(targets)[:], loan[0])
+
+    def take_back(self, loan: Loan) -> int:
+        if self._pointer is None:
+            return 0
+        lib.msgr_link_take_back(self._pointer, loan.handle)
+        return self.ticket() if loan.handle else 0
+
+    def write(self, pin: Pin, pieces: Pieces, targets: bytes, offset: int) -> int:
+        assert isinstance(pin, RdmaPin)
+        self.handle.check()
+        if pin.pointer is None:
+            raise ValueError("the source is no longer pinned")
+        runs, there = ffi.from_buffer(_RUNS, pieces.pack(True)), ffi.from_buffer(_TARGETS, targets)
+        self._has_used_pins = True
+        result: int = lib.msgr_link_write(
+            self._pointer, pin.pointer, runs, len(runs), there, len(there), offset
+        )
+        if result == -errno.ERANGE:
+            raise ValueError("the write runs past its pin or its targets")
+        if result < 0:
+            raise self._error(result)
+        return result
+
+    def ticket(self) -> int:
+        return 0 if self._pointer is None else int(lib.msgr_link_ticket(self._pointer))
+
+    def has_finished(self, ticket: int) -> bool:
+        return self._pointer is None or bool(lib.msgr_link_has_finished(self._pointer, ticket))
 
     def close(self) -> None:
         self.fail(_reasons.CLOSED)
 
     def fail(self, reason: Reason) -> None:
-        """Take back the regions now, free the rest soon, and give `reason` to all later calls."""
+        """Take back the loans now, free the rest soon, and give `reason` to all later calls."""
         if self._pointer is None or os.getpid() != self._pid:
             return
         self.wake()
         self.cm_watcher.cancel()
-        if self._regions:  # so it is established, and no thread is inside it
-            lib.msgr_link_stop(self._pointer)
-            for region in list(self._regions):
-                self.deregister(region)
+        if self._has_used_pins:  # so it is established, and no thread is inside it
+            if lib.msgr_link_error(self._pointer) == -errno.EACCES:
+                self._allowance.stop_writes(self._error(-errno.EACCES).reason)
+            lib.msgr_link_withdraw(self._pointer)
         self._pointer = None
         self._io.close()
         self.handle.close(reason, self._device.nursery)
         self._allowance.budget.charge(pools=-self._allowance.pool.size)
+        if not self._allowance.domain.has_windows:
+            self._allowance.domain.close(self._device.nursery)
         del self._device.links[self._id]
         self._device.release()

@@ -2,14 +2,17 @@
 
 Two limits apply: `max_registered` to one messenger, and RLIMIT_MEMLOCK to the whole process. Under
 each, large pools stop at a quarter, and regions take at most half of what pools leave. So there is
-always room for the small pool of another link, until links themselves have used it up.
+always room for the small pool of another link, until links themselves have used it up. What the
+user registers is bounded by the second alone.
 """
 
 from __future__ import annotations
 
+import errno
 import math
 import os
 import resource
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +22,10 @@ from ..link import LinkError
 
 KIB = 1024
 _CAP_IPC_LOCK = 1 << 14
+_RAISE_MEMLOCK = (
+    "Raise it with LimitMEMLOCK=infinity (systemd), --ulimit memlock=-1 (Docker), "
+    "/etc/security/limits.conf, or in the shell:\n$ ulimit -l unlimited"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +47,7 @@ LARGE = Pool(slots=64, slot_size=32 * KIB, ring_size=1024 * KIB)
 class _Account:
     pools: int = 0
     regions: int = 0
+    lock: threading.RLock = field(default_factory=threading.RLock)
 
     @property
     def total(self) -> int:
@@ -53,6 +61,7 @@ class _Account:
 
     def clear(self) -> None:
         self.pools = self.regions = 0
+        self.lock = threading.RLock()
 
 
 _process = _Account()
@@ -96,15 +105,39 @@ class Budget:
             return [LARGE, SMALL]
         return [SMALL]
 
-    def fits_region(self, size: int, memlock: float) -> bool:
-        return self._own.fits_region(size, self.max_registered) and _process.fits_region(
-            size, memlock
-        )
-
-    def charge(self, *, pools: int = 0, regions: int = 0) -> None:
+    def charge(self, *, pools: int) -> None:
         for account in (self._own, _process):
             account.pools += pools
-            account.regions += regions
+
+    def take_region(self, size: int, memlock: float, *, limited: bool) -> None:
+        """Any thread may call this and `return_region`."""
+        with _process.lock:
+            if limited and not self._own.fits_region(size, self.max_registered):
+                detail = "it would take over half of what links leave of max_registered"
+                raise LinkError(Reason("registered_limit", detail, "Raise max_registered."))
+            if not _process.fits_region(size, memlock):
+                detail = f"it would take over half of the {int(memlock) // KIB} KiB of memlock"
+                raise LinkError(Reason("memlock", detail, _RAISE_MEMLOCK))
+            self._add_regions(size, limited)
+
+    def return_region(self, size: int, *, limited: bool) -> None:
+        with _process.lock:
+            self._add_regions(-size, limited)
+
+    def _add_regions(self, size: int, limited: bool) -> None:
+        _process.regions += size
+        if limited:
+            self._own.regions += size
+
+
+def pin_refused(error: int, device: str) -> Reason:
+    detail = f"ibv_reg_mr on {device}: {describe(error)}"
+    if error in (-errno.ENOMEM, -errno.EPERM) and _rlimit() != math.inf:
+        return Reason("memlock", detail, _RAISE_MEMLOCK)
+    if error == -errno.EOPNOTSUPP:
+        remedy = "Align it to whole pages, or upgrade to Linux 5.13 and rdma-core 35."
+        return Reason("rdma_error", "pinning part of a page would harm a forked child", remedy)
+    return Reason("rdma_error", detail, "Use memory that no file backs.")
 
 
 def memlock_reason(error: int, step: str) -> Reason | None:
@@ -115,6 +148,5 @@ def memlock_reason(error: int, step: str) -> Reason | None:
         "memlock",
         f"the limit on locked memory is {int(limit) // KIB} KiB, with {_process.total // KIB} KiB "
         f"in use, and each RDMA link needs {SMALL.size // KIB} KiB: {step}: {describe(error)}",
-        "Raise it with LimitMEMLOCK=infinity (systemd), --ulimit memlock=-1 (Docker), "
-        "/etc/security/limits.conf, or in the shell:\n$ ulimit -l unlimited",
+        _RAISE_MEMLOCK,
     )

@@ -110,6 +110,12 @@ def stream_failed(error: int, completion: Any, local: Endpoint, remote: Endpoint
             return device_lost(str(local.device), f"has stopped working: {cause}")
         case errno.EADDRNOTAVAIL:
             return gid_gone(local, "has lost its")
+        case errno.EACCES:
+            return Reason(
+                "writes_refused",
+                f"a card on the path from {path} refuses remote writes: {cause}",
+                "This path will copy large messages instead. Virtual cards often need that.",
+            )
         case errno.EPROTO:
             return Reason("rdma_error", f"{remote.address} broke the rules of slots and credits")
         case errno.ECHILD:

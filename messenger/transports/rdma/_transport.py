@@ -6,18 +6,23 @@ import errno
 import itertools
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import trio
 
+from ..._log import log
 from ..._native import ffi, lib
 from ...fabric import verbs
 from ...protocols.endpoint import Endpoint
+from ...protocols.errors import Reason
+from ...protocols.frames import BLOCK
 from ..link import LinkError, PendingLink
 from ..traits import RDMA
 from . import _reasons
 from ._connect import ByCm, ByHand
 from ._device import Device
+from ._domain import RdmaDomain
 from ._link import Allowance, RdmaLink
 from ._memory import Budget, Pool, memlock_limit, memlock_reason
 from ._route import Source, find_port, gid_of, locate
@@ -35,11 +40,18 @@ class Rdma:
     traits = RDMA
 
     def __init__(
-        self, nursery: trio.Nursery, *, max_registered: int, on_change: Callable[[], None]
+        self,
+        nursery: trio.Nursery,
+        *,
+        max_registered: int,
+        on_change: Callable[[], None],
+        relaxed_ordering: bool = True,
     ) -> None:
         self._nursery = nursery
         self._on_change = on_change
         self._budget = Budget(max_registered)
+        self._relaxed_ordering = relaxed_ordering
+        self._copying: set[tuple[object, ...]] = set()  # the paths that have refused a write
         self._devices: dict[str, Device] = {}
         self._opening = trio.Lock()
         self._link_ids = itertools.count(1)
@@ -108,11 +120,19 @@ class Rdma:
         memlock = memlock_limit(iwarp=port.iwarp)
         config = ffi.new("struct msgr_link_config *")
         config.id, config.dialler = next(self._link_ids), dialler
+        config.relaxed_ordering = self._relaxed_ordering
         config.port, config.pkey_index = port.number, source.pkey_index
         for pool in self._budget.choose_pools(memlock):
             pointer, error, step = await self._try_pool(device, config, pool)
             if not error:
-                allowance = Allowance(self._budget, pool, memlock, port.max_message)
+                path = local.device, local.port, local.address, remote.address
+                allowance = Allowance(
+                    self._budget,
+                    pool,
+                    self._domain_of(pointer, device, memlock),
+                    may_write=port.max_message >= BLOCK and path not in self._copying,
+                    stop_writes=partial(self._stop_writes, path),
+                )
                 link = RdmaLink(config.id, pointer, device, local, remote, source, allowance)
                 if device.handle.closed:
                     link.fail(device.handle.closed)
@@ -120,6 +140,22 @@ class Rdma:
                 return link, pool
         reason = memlock_reason(error, step) if error in _NO_MEMORY else None
         raise LinkError(reason or _reasons.setup_failed(error, step, local, remote))
+
+    def _domain_of(self, link: Any, device: Device, memlock: float) -> RdmaDomain:
+        pointer = lib.msgr_link_domain(link)
+        if device.domain and lib.msgr_domain_has_windows(pointer):
+            return device.domain
+        domain = RdmaDomain(pointer, device.name, self._budget, memlock)
+        if domain.has_windows:
+            device.domain = domain
+            if device.handle.closed:
+                domain.close(self._nursery)
+        return domain
+
+    def _stop_writes(self, path: tuple[object, ...], reason: Reason) -> None:
+        if path not in self._copying:
+            self._copying.add(path)
+            log.warning("remote writes are stopped: %s", reason)
 
     async def _try_pool(self, device: Device, config: Any, pool: Pool) -> tuple[Any, int, str]:
         config.slots, config.slot_size = pool.slots, pool.slot_size
