@@ -11,6 +11,10 @@ keys and bounds are checked; completions vanish with their queue pair; inline li
 a completion can land just before arming. Breaking the contract (an overrun, a SEND with no receive
 posted, a buffer reused early, a wrong order of teardown...) aborts the process with a message, and
 leaving the `with` block raises it. Unlike hardware, retries run out at once.
+
+Type 2 windows are bound and invalidated in the order of their send queue. On every card an iova
+must equal its address modulo 2^31, as mlx4 needs, and a WRITE's source must stay registered until
+its completion has been polled.
 """
 
 import ctypes
@@ -26,7 +30,7 @@ from pathlib import Path
 
 from .build import Unavailable, library_folder, sanitizer_environment
 
-__all__ = ["Card", "Event", "Fabric", "Port", "Unavailable", "Wire", "with_memlock"]
+__all__ = ["Card", "Event", "Fabric", "Port", "Transport", "Unavailable", "Wire", "with_memlock"]
 
 GID_TYPES = {"ib": 0, "roce1": 1, "roce2": 2}
 
@@ -47,8 +51,17 @@ class Wire(enum.IntEnum):
     """Sends vanish and never complete. Their queue pair fails at its next send after healing."""
 
 
-def _words(names):
-    return [(name, c_uint32) for name in names.split()]
+class Transport(enum.IntEnum):
+    IB = 0
+    """InfiniBand and RoCE."""
+    IWARP = 1
+    """It can be listed and opened, but there is no rdma_cm to connect it."""
+    UNSPECIFIED = 4
+    """As EFA, which has no RC queue pairs."""
+
+
+def _words(names, kind=c_uint32):
+    return [(name, kind) for name in names.split()]
 
 
 class _Row(ctypes.Structure):
@@ -67,6 +80,7 @@ class Port(ctypes.Structure):
         ("bytes_written", c_uint64),
         *_words("infiniband active mtu lid grh_required wire wire_mtu"),
         *_words("last_mtu last_traffic_class last_sl last_pkey last_global"),
+        *_words("last_timeout last_retry_count last_rnr_retry"),
         ("pkeys", c_uint16 * 8),
         ("rows", _Row * 32),
     ]
@@ -103,14 +117,27 @@ class Port(ctypes.Structure):
 
 
 class Card(ctypes.Structure):
-    """`contexts` and `objects` count what is open. `copy_ns` is time spent playing the card."""
+    """Its counters, and settings that may be changed at any time.
+
+    `contexts`, `objects` and `pinned_bytes` (whole pages, of regions) count what is open now, and
+    the other counters only rise. `commands` are those that a real card's firmware would run, and
+    `charged_ns` is what they would cost a core, by the model in standin.h: it is added up, not
+    slept. `copy_ns` is real time spent playing the card, in copies and in commands.
+
+    With `bind_fails`, binds complete with an error. With `ignores_iova`, as on vmw_pvrdma, a new
+    region answers only at its real address. The next `spurious_rnrs` tries of SENDs to this card
+    are answered "receiver not ready". `windows`, `vectors` and `vendor_id` are read when a process
+    opens the device, and `transport` when it first lists it.
+    """
 
     _fields_ = [
         ("host", c_char * 32),
         ("name", c_char * 32),
-        ("copy_ns", c_uint64),
-        *_words("listed incarnation resets contexts objects"),
+        *_words("copy_ns charged_ns commands pkey_reads binds invalidations", c_uint64),
+        *_words("registrations relaxed_registrations registered_bytes pinned_bytes", c_uint64),
+        *_words("listed incarnation resets contexts objects spurious_rnrs _vector_mask"),
         *_words("open_errno max_inline late_completions port_count"),
+        *_words("windows bind_fails ignores_iova vectors transport vendor_id"),
         ("_ports", Port * 2),
     ]
 
@@ -124,6 +151,11 @@ class Card(ctypes.Structure):
     @property
     def port(self):
         return self.ports[0]
+
+    @property
+    def vectors_used(self):
+        """The completion vectors that queues have been given."""
+        return {vector for vector in range(32) if self._vector_mask >> vector & 1}
 
     def raise_event(self, event, subject=0):
         """`subject` is a port or a queue pair's number. 0 is each context's oldest queue pair."""
@@ -188,11 +220,27 @@ class Fabric:
         path = self.folder / "violations"
         return path.read_text().splitlines() if path.exists() else []
 
-    def add_card(self, host, name, *, ports=1, mtu=4096, max_inline=64, late_completions=True):
+    def add_card(
+        self,
+        host,
+        name,
+        *,
+        ports=1,
+        mtu=4096,
+        max_inline=64,
+        late_completions=True,
+        windows=True,
+        ignores_iova=False,
+        vectors=4,
+        transport=Transport.IB,
+        vendor_id=0x02C9,
+    ):
         """A RoCE card with no GIDs. Turn `late_completions` off to measure speed."""
         card = self._card(next(i for i, card in enumerate(self._header.cards) if not card.name))
         card.host, card.name, card.port_count = host.encode(), name.encode(), ports
         card.max_inline, card.late_completions = max_inline, late_completions
+        card.windows, card.ignores_iova, card.vectors = windows, ignores_iova, vectors
+        card.transport, card.vendor_id = transport, vendor_id
         for port in card.ports:
             port.active, port.mtu, port.wire_mtu, port.pkeys = True, mtu, 4096, (0xFFFF,)
         card.listed = True
@@ -207,11 +255,13 @@ class Fabric:
         card.folder, card.index = self.folder, index
         return card
 
-    def environment(self, host, *, sanitize=False, memlock=None, old_kernel=False):
+    def environment(self, host, *, sanitize=False, memlock=None, old_kernel=False, dontfork=False):
         """For a process on `host`. It may raise Unavailable.
 
         `sanitize` puts the stand-in and messenger's own C under ASan and UBSan. With `memlock`,
-        start the process through `with_memlock` too. An `old_kernel` needs ibv_fork_init.
+        start the process through `with_memlock` too. An `old_kernel` needs ibv_fork_init. With
+        `dontfork`, ibv_is_fork_initialized says UNNEEDED and yet registered pages are hidden from
+        a child, as with rdma-core before 51 once anybody has called ibv_fork_init.
         """
         environment = {**os.environ, **(sanitizer_environment() if sanitize else {})}
         environment |= {"STANDIN_FABRIC": str(self.folder), "STANDIN_HOST": host}
@@ -221,6 +271,8 @@ class Fabric:
             environment["STANDIN_MEMLOCK"] = str(memlock)
         if old_kernel:
             environment["STANDIN_OLD_KERNEL"] = "1"
+        if dontfork:
+            environment["STANDIN_DONTFORK"] = "1"
         return environment
 
 

@@ -47,6 +47,26 @@ void lock(pthread_mutex_t *mutex)
 		pthread_mutex_consistent(mutex);
 }
 
+uint64_t now_ns(clockid_t clock)
+{
+	struct timespec now;
+
+	clock_gettime(clock, &now);
+	return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+struct command begin_command(struct card *card)
+{
+	card->commands++;
+	card->charged_ns += COMMAND_NS;
+	return (struct command){ card, now_ns(CLOCK_THREAD_CPUTIME_ID) };
+}
+
+void end_command(struct command *command)
+{
+	command->card->copy_ns += now_ns(CLOCK_THREAD_CPUTIME_ID) - command->start;
+}
+
 static void note_process(void)
 {
 	self = getpid();
@@ -126,7 +146,7 @@ struct ibv_device **ibv_get_device_list(int *result)
 			*device = (struct device){ .card = card, .incarnation = card->incarnation,
 						   .older = devices[i] };
 			device->ibv.node_type = IBV_NODE_CA;
-			device->ibv.transport_type = IBV_TRANSPORT_IB;
+			device->ibv.transport_type = card->transport;
 			strcpy(device->ibv.name, card->name);
 			devices[i] = device;
 		}
@@ -159,10 +179,11 @@ struct ibv_context *ibv_open_device(struct ibv_device *device)
 	context->ibv = (struct ibv_context){
 		.device = device,
 		.ops = { .poll_cq = poll_cq, .req_notify_cq = req_notify_cq,
-			 .post_send = post_send, .post_recv = post_recv },
+			 .post_send = post_send, .post_recv = post_recv,
+			 .alloc_mw = alloc_mw, .dealloc_mw = dealloc_mw },
 		.cmd_fd = -1,
 		.async_fd = fd,
-		.num_comp_vectors = 1,
+		.num_comp_vectors = card->vectors,
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 	};
 	context->card = card;
@@ -188,12 +209,17 @@ int ibv_close_device(struct ibv_context *ibv)
 int ibv_query_device(struct ibv_context *ibv, struct ibv_device_attr *attr)
 {
 	struct context *context = context_of(ibv);
+	COMMAND(context->card);
 
 	*attr = (struct ibv_device_attr){
 		.max_qp = MAX_QUEUES, .max_qp_wr = MAX_WR, .max_sge = 1, .max_cq = MAX_QUEUES,
 		.max_cqe = MAX_CQE, .max_mr = MAX_MRS, .max_pd = MAX_QUEUES, .max_pkeys = MAX_PKEYS,
-		.phys_port_cnt = context->card->port_count,
+		.phys_port_cnt = context->card->port_count, .vendor_id = context->card->vendor_id,
 	};
+	if (context->card->windows) {
+		attr->device_cap_flags = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+		attr->max_mw = MAX_MWS_PER_CONTEXT;
+	}
 	return is_dead(context) ? EIO : 0;
 }
 
@@ -202,6 +228,7 @@ int ibv_query_port(struct ibv_context *ibv, uint8_t number, struct _compat_ibv_p
 	struct context *context = context_of(ibv);
 	struct ibv_port_attr attr;
 	struct port *port;
+	COMMAND(context->card);
 
 	require(number >= 1 && number <= context->card->port_count, "there is no port %d", number);
 	port = &context->card->ports[number - 1];
@@ -223,8 +250,12 @@ int ibv_query_port(struct ibv_context *ibv, uint8_t number, struct _compat_ibv_p
 
 int ibv_query_pkey(struct ibv_context *ibv, uint8_t number, int index, __be16 *pkey)
 {
+	struct card *card = context_of(ibv)->card;
+	COMMAND(card);
+
 	require(index >= 0 && index < MAX_PKEYS, "there is no P_Key %d", index);
-	*pkey = htobe16(context_of(ibv)->card->ports[number - 1].pkeys[index]);
+	card->pkey_reads++;
+	*pkey = htobe16(card->ports[number - 1].pkeys[index]);
 	return 0;
 }
 
@@ -329,6 +360,10 @@ const char *ibv_wc_status_str(enum ibv_wc_status status)
 	switch (status) {
 	case IBV_WC_WR_FLUSH_ERR:
 		return "Work Request Flushed Error";
+	case IBV_WC_MW_BIND_ERR:
+		return "memory bind operation error";
+	case IBV_WC_RNR_RETRY_EXC_ERR:
+		return "RNR retry counter exceeded";
 	case IBV_WC_REM_INV_REQ_ERR:
 		return "remote invalid request error";
 	case IBV_WC_REM_ACCESS_ERR:

@@ -1,19 +1,16 @@
-/* Making, changing and destroying domains, regions, channels and queues. */
+/* Making, changing and destroying channels and queues, and what all objects share. */
 #include "standin.h"
 
 #include <signal.h>
-#include <sys/mman.h>
 
-enum { PAGE = 4096, RING_BYTES = 16384 /* hardware charges its rings to the limit too */ };
-
-static atomic_long pinned;
-static bool fork_initialized;
+enum { RING_BYTES = 16384 /* hardware charges its rings to the limit too */ };
 
 /* Takes a free object of a table, or failing that one whose owner has died. */
-static int claim(void *table, size_t size, int count)
+int claim(void *table, size_t size, int count, int first)
 {
 	for (int pass = 0; pass < 2; pass++) {
-		for (int i = 0; i < count; i++) {
+		for (int n = 0; n < count; n++) {
+			int i = (first + n) % count;
 			_Atomic pid_t *owner = (void *)((char *)table + i * size);
 			pid_t old = *owner;
 
@@ -25,11 +22,8 @@ static int claim(void *table, size_t size, int count)
 	violation("the fabric has run out of objects");
 }
 
-#define CLAIM(table) \
-	claim(fabric->table, sizeof(fabric->table[0]), sizeof(fabric->table) / sizeof(fabric->table[0]))
-
 /* A lock outlives its object, since a sender may be about to take it. */
-static void make_lock(pthread_mutex_t *mutex, bool *made)
+void make_lock(pthread_mutex_t *mutex, bool *made)
 {
 	pthread_mutexattr_t attr;
 
@@ -42,7 +36,7 @@ static void make_lock(pthread_mutex_t *mutex, bool *made)
 	*made = true;
 }
 
-static void *make(struct context *context, size_t size)
+void *make(struct context *context, size_t size)
 {
 	context->objects++;
 	context->card->objects++;
@@ -50,120 +44,12 @@ static void *make(struct context *context, size_t size)
 }
 
 /* Returns what a destroying verb does. */
-static int unmake(struct context *context, void *object)
+int unmake(struct context *context, void *object)
 {
 	context->objects--;
 	context->card->objects--;
 	free(object);
 	return is_dead(context) ? EIO : 0;
-}
-
-static int pin(long bytes)
-{
-	const char *limit = getenv("STANDIN_MEMLOCK");
-
-	if ((pinned += bytes) <= (limit ? atol(limit) : __LONG_MAX__))
-		return 0;
-	pinned -= bytes;
-	return atol(limit) ? ENOMEM : EPERM;
-}
-
-static long pages_of(void *address, size_t size)
-{
-	return ((uintptr_t)address % PAGE + size + PAGE - 1) / PAGE * PAGE;
-}
-
-enum ibv_fork_status ibv_is_fork_initialized(void)
-{
-	if (!getenv("STANDIN_OLD_KERNEL"))
-		return IBV_FORK_UNNEEDED;
-	return fork_initialized ? IBV_FORK_ENABLED : IBV_FORK_DISABLED;
-}
-
-int ibv_fork_init(void)
-{
-	fork_initialized |= !pinned;
-	return fork_initialized ? 0 : EINVAL;
-}
-
-struct ibv_pd *ibv_alloc_pd(struct ibv_context *ibv)
-{
-	struct context *context = context_of(ibv);
-	struct pd *pd;
-
-	if (is_dead(context))
-		return fail(EIO);
-	pd = make(context, sizeof(*pd));
-	pd->ibv = (struct ibv_pd){ ibv, CLAIM(pds) };
-	make_lock(&fabric->pds[pd->ibv.handle].lock, &fabric->pds[pd->ibv.handle].has_lock);
-	return &pd->ibv;
-}
-
-int ibv_dealloc_pd(struct ibv_pd *pd)
-{
-	struct context *context = context_of(pd->context);
-
-	require(!((struct pd *)pd)->users, "a protection domain was freed while in use");
-	fabric->pds[pd->handle].owner = 0;
-	return unmake(context, pd);
-}
-
-#undef ibv_reg_mr_iova
-struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *pd, void *address, size_t size, uint64_t iova,
-			       int access)
-{
-	struct context *context = context_of(pd->context);
-	void *page = (void *)((uintptr_t)address / PAGE * PAGE);
-	int populate = access & IBV_ACCESS_LOCAL_WRITE ? MADV_POPULATE_WRITE : MADV_POPULATE_READ;
-	struct shared_mr *shared;
-	struct ibv_mr *mr;
-	int error;
-
-	require(size, "an empty region");
-	require(iova % PAGE == (uintptr_t)address % PAGE, "the iova has another page offset");
-	require(!(access & IBV_ACCESS_REMOTE_WRITE) || access & IBV_ACCESS_LOCAL_WRITE,
-		"REMOTE_WRITE needs LOCAL_WRITE");
-	if (getenv("STANDIN_OLD_KERNEL"))
-		require(fork_initialized && ((uintptr_t)address | size) % PAGE == 0,
-			"this registration would harm a forked child, or its parent");
-	if (is_dead(context))
-		return fail(EIO);
-	/* Pinning faults the pages in, and fails for writing to memory that is read-only. */
-	if (madvise(page, pages_of(address, size), populate) && !madvise(page, 0, populate))
-		return fail(EFAULT);
-	if ((error = pin(pages_of(address, size))))
-		return fail(error);
-	mr = make(context, sizeof(*mr));
-	*mr = (struct ibv_mr){ pd->context, pd, address, size, .handle = CLAIM(mrs) };
-	mr->lkey = mr->rkey = mr->handle | 1u << 31; /* a card's cache may reuse a key at once */
-	shared = &fabric->mrs[mr->handle];
-	shared->pd = pd->handle;
-	shared->access = access;
-	shared->address = (uintptr_t)address;
-	shared->iova = iova;
-	shared->size = size;
-	shared->key = mr->lkey;
-	((struct pd *)pd)->users++;
-	return mr;
-}
-
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *address, size_t size, int access)
-{
-	return ibv_reg_mr_iova(pd, address, size, (uintptr_t)address, access);
-}
-
-int ibv_dereg_mr(struct ibv_mr *mr)
-{
-	struct context *context = context_of(mr->context);
-	pthread_mutex_t *mutex = &fabric->pds[mr->pd->handle].lock;
-
-	lock(mutex);
-	fabric->mrs[mr->handle].key = 0;
-	fabric->mrs[mr->handle].owner = 0;
-	pthread_mutex_unlock(mutex);
-	pinned -= pages_of(mr->addr, mr->length);
-	((struct pd *)mr->pd)->users--;
-	return unmake(context, mr);
 }
 
 struct ibv_comp_channel *ibv_create_comp_channel(struct ibv_context *ibv)
@@ -206,8 +92,10 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *ibv, int size, void *cq_context
 	struct context *context = context_of(ibv);
 	struct channel *channel = (struct channel *)ibv_channel;
 	struct cq *cq;
+	COMMAND(context->card);
 
-	require(size > 0 && size <= MAX_CQE && !vector, "bad arguments for a completion queue");
+	require(size > 0 && size <= MAX_CQE, "bad arguments for a completion queue");
+	require(vector >= 0 && vector < ibv->num_comp_vectors, "there is no vector %d", vector);
 	require(channel && !channel->cq, "the stand-in needs a channel for each completion queue");
 	if (is_dead(context))
 		return fail(EIO);
@@ -220,6 +108,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *ibv, int size, void *cq_context
 	cq->shared->armed = false;
 	cq->shared->head = cq->shared->announced = cq->shared->tail = 0;
 	ibv_channel->refcnt++;
+	context->card->vector_mask |= 1u << vector % 32;
 	return &cq->ibv;
 }
 
@@ -227,6 +116,7 @@ int ibv_destroy_cq(struct ibv_cq *ibv)
 {
 	struct context *context = context_of(ibv->context);
 	struct cq *cq = (struct cq *)ibv;
+	COMMAND(context->card);
 
 	require(!cq->qp, "a completion queue was destroyed while in use");
 	require(!cq->unacked, "destroying a completion queue would wait for ever on its events");
@@ -245,6 +135,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 	struct shared_qp *shared;
 	struct qp *qp;
 	int error, index;
+	COMMAND(context->card);
 
 	require(attr->qp_type == IBV_QPT_RC && !attr->srq && attr->recv_cq == &cq->ibv && !cq->qp,
 		"the stand-in has only RC queue pairs, each with a completion queue of its own");
@@ -252,6 +143,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *attr)
 		"a flush could overrun this completion queue");
 	if (is_dead(context))
 		return fail(EIO);
+	if (context->card->transport == IBV_TRANSPORT_UNSPECIFIED)
+		return fail(EOPNOTSUPP);
 	if (cap->max_inline_data > context->card->max_inline || cap->max_send_wr > MAX_WR ||
 	    cap->max_recv_wr > MAX_WR || cap->max_send_sge > 1 || cap->max_recv_sge > 1)
 		return fail(EINVAL);
@@ -288,6 +181,7 @@ int ibv_destroy_qp(struct ibv_qp *ibv)
 	struct context *context = context_of(ibv->context);
 	struct cq *cq = (struct cq *)ibv->send_cq;
 	struct qp *qp = (struct qp *)ibv, **place = &context->qps;
+	COMMAND(context->card);
 
 	lock(&context->ibv.mutex);
 	while (*place != qp)
@@ -307,7 +201,7 @@ int ibv_destroy_qp(struct ibv_qp *ibv)
 	cq->qp = NULL;
 	if (qp->peer_channel >= 0)
 		close(qp->peer_channel);
-	pinned -= RING_BYTES;
+	pin(-RING_BYTES);
 	((struct pd *)ibv->pd)->users--;
 	return unmake(context, qp);
 }
@@ -367,13 +261,14 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
 	struct shared_qp *qp = ((struct qp *)ibv)->shared;
 	struct port *ports = context->card->ports;
 	int error = 0;
+	COMMAND(context->card);
 
 	require(attr->qp_state <= IBV_QPS_ERR && mask == (IBV_QP_STATE | masks[attr->qp_state]),
 		"mask %#x is wrong for state %d", mask, attr->qp_state);
 	if (is_dead(context))
 		return EIO;
 	if (attr->qp_state == IBV_QPS_ERR) {
-		stop_qp(qp);
+		stop_qp((struct qp *)ibv, IBV_WC_WR_FLUSH_ERR);
 		return 0;
 	}
 	if (qp->state == IBV_QPS_ERR)
@@ -392,6 +287,9 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
 		require(attr->timeout && attr->retry_cnt < 7 && attr->rnr_retry < 7,
 			"this queue pair could retry for ever");
 		qp->sq_psn = attr->sq_psn;
+		ports[qp->port - 1].last_timeout = attr->timeout;
+		ports[qp->port - 1].last_retry_count = attr->retry_cnt;
+		ports[qp->port - 1].last_rnr_retry = qp->rnr_retry = attr->rnr_retry;
 	}
 	if (!error)
 		qp->state = ibv->state = attr->qp_state;

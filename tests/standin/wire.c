@@ -2,7 +2,6 @@
 #include "standin.h"
 
 #include <sys/uio.h>
-#include <time.h>
 
 enum { STALLED = -1, HIDDEN_POLLS = 3 };
 
@@ -48,20 +47,28 @@ static void flush_receives(struct shared_qp *qp)
 	}
 }
 
-void stop_qp(struct shared_qp *qp)
+static void complete_request(struct qp *qp, int status, enum ibv_wc_opcode opcode)
 {
-	lock(&fabric->pds[qp->pd].lock);
-	flush_receives(qp);
-	pthread_mutex_unlock(&fabric->pds[qp->pd].lock);
+	struct entry entry = { .is_send = true, .retires = qp->run + 1 };
+
+	entry.wc = (struct ibv_wc){ qp->sent[qp->run++ % MAX_WR].wr_id, status, .opcode = opcode };
+	complete(qp->shared, entry, &qp->ibv.send_cq->channel->fd);
 }
 
-static bool may_access(struct shared_qp *qp, uint32_t key, uint64_t address, uint64_t size,
-		       uint32_t access)
+/* Flushed receives come first, to hide the cause from the careless. */
+void stop_qp(struct qp *qp, int status)
 {
-	struct shared_mr *mr = &fabric->mrs[key % MAX_MRS];
+	lock(&fabric->pds[qp->shared->pd].lock);
+	flush_receives(qp->shared);
+	pthread_mutex_unlock(&fabric->pds[qp->shared->pd].lock);
+	for (; qp->run != qp->posted; status = IBV_WC_WR_FLUSH_ERR)
+		complete_request(qp, status, 0);
+}
 
-	return key && mr->key == key && mr->pd == qp->pd && (mr->access & access) == access &&
-	       address >= mr->iova && size <= mr->size && address - mr->iova <= mr->size - size;
+/* Whether the newest request waits behind another. */
+static bool is_stalled(struct qp *qp)
+{
+	return qp->posted - qp->run > 1;
 }
 
 static struct port *port_of(struct shared_qp *qp)
@@ -100,19 +107,11 @@ static bool can_reach(struct shared_qp *from, struct shared_qp *to, uint32_t siz
 	       packet <= port_of(to)->wire_mtu;
 }
 
-static uint64_t now_ns(void)
-{
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return now.tv_sec * 1000000000ull + now.tv_nsec;
-}
-
 /* Returns false if the other process has died. */
 static bool copy(struct shared_qp *from, struct shared_qp *to, uint64_t target, struct ibv_sge sge)
 {
 	struct iovec here = { (void *)sge.addr, sge.length }, there = { (void *)target, sge.length };
-	uint64_t start = now_ns();
+	uint64_t start = now_ns(CLOCK_MONOTONIC);
 
 	if (to->owner == self) {
 		if (sge.length)
@@ -122,7 +121,7 @@ static bool copy(struct shared_qp *from, struct shared_qp *to, uint64_t target, 
 		require(errno != EPERM, "the fabric's processes must belong to one user");
 		return false;
 	}
-	fabric->cards[from->card].copy_ns += now_ns() - start;
+	fabric->cards[from->card].copy_ns += now_ns(CLOCK_MONOTONIC) - start;
 	return true;
 }
 
@@ -137,37 +136,52 @@ static int refuse(struct shared_qp *qp, enum ibv_event_type type, enum ibv_wc_st
 	return status;
 }
 
+/* A card may answer "not ready" although a receive is posted. Each answer costs one try. */
+static bool outlasts_rnrs(struct shared_qp *from, struct card *card)
+{
+	for (uint32_t tries = 0; tries <= from->rnr_retry; tries++) {
+		uint32_t left = card->spurious_rnrs;
+
+		while (left && !atomic_compare_exchange_weak(&card->spurious_rnrs, &left, left - 1))
+			;
+		if (!left)
+			return true;
+	}
+	return false;
+}
+
 static int respond(struct qp *qp, struct shared_qp *to, struct ibv_send_wr *wr, struct ibv_sge sge)
 {
 	struct shared_qp *from = qp->shared;
 	struct receive receive;
+	uint64_t target;
 
 	if (!can_reach(from, to, sge.length))
 		return IBV_WC_RETRY_EXC_ERR;
-	if (qp->stalled || port_of(from)->wire == WIRE_SILENT || port_of(to)->wire == WIRE_SILENT)
+	if (is_stalled(qp) || port_of(from)->wire == WIRE_SILENT || port_of(to)->wire == WIRE_SILENT)
 		return port_of(from)->wire || port_of(to)->wire ? STALLED : IBV_WC_RETRY_EXC_ERR;
 	if (from->mtu != to->mtu && sge.length > (from->mtu < to->mtu ? from->mtu : to->mtu))
 		return refuse(to, IBV_EVENT_QP_REQ_ERR, IBV_WC_REM_INV_REQ_ERR);
 
 	if (wr->opcode == IBV_WR_RDMA_WRITE) {
-		struct shared_mr *mr = &fabric->mrs[wr->wr.rdma.rkey % MAX_MRS];
-
-		if (!(to->access & IBV_ACCESS_REMOTE_WRITE) ||
-		    !may_access(to, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, sge.length,
-				IBV_ACCESS_REMOTE_WRITE))
+		target = write_target(to, wr->wr.rdma.rkey, wr->wr.rdma.remote_addr, sge.length);
+		if (!(to->access & IBV_ACCESS_REMOTE_WRITE) || !target)
 			return refuse(to, IBV_EVENT_QP_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR);
-		if (!copy(from, to, wr->wr.rdma.remote_addr - mr->iova + mr->address, sge))
+		if (!copy(from, to, target, sge))
 			return IBV_WC_RETRY_EXC_ERR;
 		port_of(from)->bytes_written += sge.length;
 		return IBV_WC_SUCCESS;
 	}
 
 	require(to->rq_head != to->rq_tail, "a SEND found no receive posted");
+	if (!outlasts_rnrs(from, &fabric->cards[to->card]))
+		return IBV_WC_RNR_RETRY_EXC_ERR;
 	receive = to->rq[to->rq_head % MAX_WR];
 	require(sge.length <= receive.sge.length, "a SEND is larger than its receive");
-	require(may_access(to, receive.sge.lkey, receive.sge.addr, receive.sge.length,
-			   IBV_ACCESS_LOCAL_WRITE), "a posted receive is not registered");
-	if (!copy(from, to, receive.sge.addr, sge))
+	target = in_region(to, receive.sge.lkey, receive.sge.addr, receive.sge.length,
+			   IBV_ACCESS_LOCAL_WRITE);
+	require(target, "a posted receive is not registered");
+	if (!copy(from, to, target, sge))
 		return IBV_WC_RETRY_EXC_ERR;
 	port_of(from)->bytes_sent += sge.length;
 	to->rq_head++;
@@ -182,8 +196,6 @@ static int transmit(struct qp *qp, struct ibv_send_wr *wr, struct ibv_sge sge)
 	uint32_t pd = to->pd;
 	int status = IBV_WC_RETRY_EXC_ERR;
 
-	if (qp->shared->state == IBV_QPS_ERR)
-		return IBV_WC_WR_FLUSH_ERR;
 	if (!to->qpn)
 		return status;
 	lock(&fabric->pds[pd].lock);
@@ -204,35 +216,72 @@ static struct fingerprint fingerprint(const uint8_t *address, uint32_t size)
 	return print;
 }
 
+static int run(struct qp *qp, struct ibv_send_wr *wr, struct ibv_sge sge)
+{
+	if (qp->shared->state == IBV_QPS_ERR)
+		return IBV_WC_WR_FLUSH_ERR;
+	if (wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_RDMA_WRITE)
+		return transmit(qp, wr, sge);
+	if (is_stalled(qp))
+		return STALLED;
+	if (wr->opcode == IBV_WR_BIND_MW)
+		return bind_window(qp, wr);
+	return invalidate_window(qp, wr->invalidate_rkey);
+}
+
+static enum ibv_wc_opcode check_opcode(struct ibv_send_wr *wr)
+{
+	switch (wr->opcode) {
+	case IBV_WR_SEND:
+		return IBV_WC_SEND;
+	case IBV_WR_RDMA_WRITE:
+		return IBV_WC_RDMA_WRITE;
+	case IBV_WR_BIND_MW:
+		require(!wr->num_sge, "a bind has no pieces");
+		return IBV_WC_BIND_MW;
+	case IBV_WR_LOCAL_INV:
+		require(!wr->num_sge, "LOCAL_INV has no pieces");
+		require(wr->send_flags & IBV_SEND_FENCE, "LOCAL_INV may overtake without a fence");
+		return IBV_WC_LOCAL_INV;
+	default:
+		violation("opcode %d is not portable", wr->opcode);
+	}
+}
+
 static void post_one(struct qp *qp, struct ibv_send_wr *wr)
 {
 	struct ibv_sge sge = wr->num_sge ? wr->sg_list[0] : (struct ibv_sge){ 0 };
-	bool is_inline = wr->send_flags & IBV_SEND_INLINE, is_send = wr->opcode == IBV_WR_SEND;
-	struct entry entry = { .is_send = true };
+	bool is_inline = wr->send_flags & IBV_SEND_INLINE;
+	enum ibv_wc_opcode opcode = check_opcode(wr);
+	struct request request = { .wr_id = wr->wr_id };
 	int status;
 
 	require(qp->ibv.state == IBV_QPS_RTS, "a send was posted before RTS");
-	require(is_send || wr->opcode == IBV_WR_RDMA_WRITE, "opcode %d is not portable", wr->opcode);
 	require(wr->num_sge <= 1 && (!wr->num_sge || sge.length), "a bad list of pieces");
 	require(qp->posted - qp->retired < qp->cap.max_send_wr, "the send queue has overflowed");
 	require(sge.length <= (is_inline ? qp->cap.max_inline_data : MAX_MESSAGE), "too long");
-	require(is_inline || !sge.length || may_access(qp->shared, sge.lkey, sge.addr, sge.length, 0),
-		"a send's buffer is not registered");
-	qp->sent[qp->posted++ % MAX_WR] =
-		fingerprint((void *)sge.addr, is_send && !is_inline ? sge.length : 0);
+	if (sge.length && !is_inline) {
+		sge.addr = in_region(qp->shared, sge.lkey, sge.addr, sge.length, 0);
+		require(sge.addr, "a send's buffer is not registered");
+		if (opcode == IBV_WC_SEND)
+			request.print = fingerprint((void *)sge.addr, sge.length);
+		else
+			request.source = sge.lkey;
+	}
+	qp->sent[qp->posted % MAX_WR] = request;
+	qp->posted++;
 	if (is_dead((struct context *)qp->ibv.context))
 		return; /* the doorbell is a dummy page */
 
-	status = transmit(qp, wr, sge);
-	qp->stalled = status == STALLED;
-	if (qp->stalled || (!status && !qp->signal_all && !(wr->send_flags & IBV_SEND_SIGNALED)))
+	status = run(qp, wr, sge);
+	if (status == STALLED)
 		return;
-	if (status) /* flushed receives come first, to hide the cause from the careless */
-		stop_qp(qp->shared);
-	entry.wc = (struct ibv_wc){ wr->wr_id, status,
-				    .opcode = is_send ? IBV_WC_SEND : IBV_WC_RDMA_WRITE };
-	entry.retires = qp->posted;
-	complete(qp->shared, entry, &qp->ibv.send_cq->channel->fd);
+	if (status)
+		stop_qp(qp, status);
+	else if (qp->signal_all || wr->send_flags & IBV_SEND_SIGNALED)
+		complete_request(qp, status, opcode);
+	else
+		qp->run++;
 }
 
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad)
@@ -252,13 +301,14 @@ int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv_wr **b
 	context_of(ibv->context);
 	require(bad && ibv->state != IBV_QPS_RESET, "a receive was posted before INIT");
 	for (; wr; wr = wr->next) {
+		uint64_t address = wr->num_sge != 1 ? 0 :
+			in_region(shared, wr->sg_list->lkey, wr->sg_list->addr, wr->sg_list->length,
+				  IBV_ACCESS_LOCAL_WRITE);
+
 		require(qp->receives++ < qp->cap.max_recv_wr, "the receive queue has overflowed");
-		require(wr->num_sge == 1 && may_access(shared, wr->sg_list->lkey, wr->sg_list->addr,
-						       wr->sg_list->length, IBV_ACCESS_LOCAL_WRITE),
-			"a receive's buffer is not registered for writing");
+		require(address, "a receive's buffer is not registered for writing");
 		/* The card owns it now: whoever still reads it must not find the old bytes. */
-		memset((void *)wr->sg_list->addr, 0xa5,
-		       wr->sg_list->length < 64 ? wr->sg_list->length : 64);
+		memset((void *)address, 0xa5, wr->sg_list->length < 64 ? wr->sg_list->length : 64);
 		shared->rq[shared->rq_tail % MAX_WR] = (struct receive){ wr->wr_id, *wr->sg_list };
 		shared->rq_tail++;
 	}
@@ -268,7 +318,7 @@ int post_recv(struct ibv_qp *ibv, struct ibv_recv_wr *wr, struct ibv_recv_wr **b
 static void retire(struct qp *qp, uint32_t count)
 {
 	for (; qp->retired != count; qp->retired++) {
-		struct fingerprint *old = &qp->sent[qp->retired % MAX_WR];
+		struct fingerprint *old = &qp->sent[qp->retired % MAX_WR].print;
 		struct fingerprint now = fingerprint(old->address, old->size);
 
 		require(!memcmp(old->first, now.first, sizeof(now.first)) &&
