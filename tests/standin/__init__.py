@@ -81,9 +81,18 @@ class Port(ctypes.Structure):
         *_words("infiniband active mtu lid grh_required wire wire_mtu"),
         *_words("last_mtu last_traffic_class last_sl last_pkey last_global"),
         *_words("last_timeout last_retry_count last_rnr_retry"),
-        ("pkeys", c_uint16 * 8),
+        ("_pkeys", c_uint16 * 8),
         ("rows", _Row * 32),
     ]
+
+    @property
+    def pkeys(self):
+        return tuple(self._pkeys)
+
+    @pkeys.setter
+    def pkeys(self, pkeys):
+        self._pkeys = tuple(pkeys)
+        self.card.raise_event(Event.PKEY_CHANGE, self.number)
 
     def add_gid(self, address, kind, *, ifindex=0, network=0, index=None):
         """Packets pass only between rows of one `network`. Returns the row's index."""
@@ -108,7 +117,7 @@ class Port(ctypes.Structure):
 
     def make_infiniband(self, gid, *, lid, pkeys=(0xFFFF,), grh_required=False):
         self.infiniband, self.lid, self.grh_required = True, lid, grh_required
-        self.pkeys = tuple(pkeys)
+        self.pkeys = pkeys
         self.add_gid(gid, "ib", index=0)
 
     def set_active(self, active):
@@ -123,6 +132,7 @@ class Card(ctypes.Structure):
     the other counters only rise. `commands` are those that a real card's firmware would run, and
     `charged_ns` is what they would cost a core, by the model in standin.h: it is added up, not
     slept. `copy_ns` is real time spent playing the card, in copies and in commands.
+    `access_errors` are WRITEs that this card refused.
 
     With `bind_fails`, binds complete with an error. With `ignores_iova`, as on vmw_pvrdma, a new
     region answers only at its real address. The next `spurious_rnrs` tries of SENDs to this card
@@ -133,7 +143,7 @@ class Card(ctypes.Structure):
     _fields_ = [
         ("host", c_char * 32),
         ("name", c_char * 32),
-        *_words("copy_ns charged_ns commands pkey_reads binds invalidations", c_uint64),
+        *_words("copy_ns charged_ns commands pkey_reads binds invalidations access_errors", c_uint64),
         *_words("registrations relaxed_registrations registered_bytes pinned_bytes", c_uint64),
         *_words("listed incarnation resets contexts objects spurious_rnrs _vector_mask"),
         *_words("open_errno max_inline late_completions port_count"),

@@ -263,6 +263,8 @@ int ibv_modify_qp(struct ibv_qp *ibv, struct ibv_qp_attr *attr, int mask)
 	int error = 0;
 	COMMAND(context->card);
 
+	if (context->card->transport == IBV_TRANSPORT_IWARP && attr->qp_state == IBV_QPS_INIT)
+		mask |= IBV_QP_PKEY_INDEX; /* it has no partitions */
 	require(attr->qp_state <= IBV_QPS_ERR && mask == (IBV_QP_STATE | masks[attr->qp_state]),
 		"mask %#x is wrong for state %d", mask, attr->qp_state);
 	if (is_dead(context))

@@ -70,7 +70,7 @@ struct port {
 
 struct card {
 	char host[32], name[32];
-	_Atomic uint64_t copy_ns, charged_ns, commands, pkey_reads, binds, invalidations;
+	_Atomic uint64_t copy_ns, charged_ns, commands, pkey_reads, binds, invalidations, access_errors;
 	_Atomic uint64_t registrations, relaxed_registrations, registered_bytes, pinned_bytes;
 	_Atomic uint32_t listed, incarnation, resets, contexts, objects, spurious_rnrs, vector_mask;
 	uint32_t open_errno, max_inline, late_completions, port_count;

@@ -131,6 +131,7 @@ static int refuse(struct shared_qp *qp, enum ibv_event_type type, enum ibv_wc_st
 	int fd = open_pipe("events", qp->card, qp->context, false);
 
 	qp->state = IBV_QPS_ERR;
+	fabric->cards[qp->card].access_errors += status == IBV_WC_REM_ACCESS_ERR;
 	require(write(fd, &notice, sizeof(notice)) > 0, "cannot raise an event: %m");
 	close(fd);
 	return status;
