@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "rdma_private.h"
 
@@ -37,6 +38,15 @@ static int open_context(const char *name, struct ibv_context **context)
 	return error;
 }
 
+/* So that processes do not share one interrupt. In containers, their pids may all be the same. */
+static unsigned int first_vector(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_nsec / 1000;
+}
+
 int msgr_device_open(const char *name, struct msgr_device **result)
 {
 	struct msgr_device *device = calloc(1, sizeof(*device));
@@ -55,6 +65,7 @@ int msgr_device_open(const char *name, struct msgr_device **result)
 		goto close_context;
 	device->references = 1;
 	device->generation = msgr_generation;
+	device->next_vector = first_vector();
 	*result = device;
 	return 0;
 

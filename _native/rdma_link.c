@@ -15,11 +15,18 @@
 #include "rdma_private.h"
 
 enum {
-	/* Seven tries of 0.54 s. ConnectX goes little lower, and Soft-RoCE takes 7 as for ever. */
-	ACK_TIMEOUT = 17,
+	/*
+	 * 0.27 s, which is ConnectX's floor. A card may take four times as long, and even then
+	 * resends a lost packet before its rail stalls: see `patience` in transports/traits.py.
+	 */
+	ACK_TIMEOUT = 16,
+	/* Soft-RoCE keeps to its 0.54 s, and its peer needs a processor in order to answer. */
+	RXE_ACK_TIMEOUT = 17,
+	RXE_VENDOR_ID = 0xffffff,
+	/* For both counts, 7 may mean for ever. */
 	RETRY_COUNT = 6,
-	/* Credits rule out "receiver not ready", so it is a fault and is not retried. */
-	RNR_RETRY = 0,
+	/* Credits rule out "receiver not ready", but a card may still say it now and then. */
+	RNR_RETRY = 6,
 	RNR_TIMER = 12,
 	HOP_LIMIT = 64,
 };
@@ -58,11 +65,12 @@ static int create_channel(struct msgr_link *link)
 static int create_cq(struct msgr_link *link)
 {
 	int size = MSGR_SEND_DEPTH + link->config.slots;
+	int vectors = link->device->context->num_comp_vectors;
 
 	if (size > link->device->attr.max_cqe)
 		return -ENOSPC;
 	link->cq = msgr_ibv.create_cq(link->device->context, size, (void *)link->config.id,
-				      link->channel, 0);
+				      link->channel, vectors ? link->device->next_vector++ % vectors : 0);
 	if (!link->cq)
 		return msgr_errno();
 	return link->cq->cqe < size ? -ENOSPC : 0;
@@ -190,7 +198,8 @@ int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path)
 		.rq_psn = path->receive_psn,
 		.sq_psn = path->send_psn,
 		.min_rnr_timer = RNR_TIMER,
-		.timeout = ACK_TIMEOUT,
+		.timeout = link->device->attr.vendor_id == RXE_VENDOR_ID ? RXE_ACK_TIMEOUT :
+									   ACK_TIMEOUT,
 		.retry_cnt = RETRY_COUNT,
 		.rnr_retry = RNR_RETRY,
 		.ah_attr = {

@@ -67,6 +67,7 @@ static inline int msgr_errno(void)
 
 struct msgr_device {
 	struct ibv_context *context;
+	atomic_uint next_vector;
 	struct ibv_device_attr attr;
 	atomic_uint references;
 	unsigned int generation;

@@ -117,7 +117,8 @@ struct ibv_device {
 struct ibv_device_attr {
 	char fw_ver[64];
 	uint64_t guids_and_sizes_[4];
-	uint32_t ids_[3];
+	uint32_t vendor_id;
+	uint32_t ids_[2];
 	int max_qp;
 	int max_qp_wr;
 	int limits_[4];
@@ -214,6 +215,7 @@ struct ibv_context {
 	struct ibv_context_ops ops;
 	int cmd_fd;
 	int async_fd;
+	int num_comp_vectors;
 	char rest_;
 };
 

@@ -10,6 +10,7 @@ RDMA = Traits(
     needs_checksum=False,
     remote_write=True,
     # A queue pair reports its own failure, and one lost packet costs it a whole ACK timeout.
+    # That is at most 4 x 0.27 s, and a rail stalls only after one and a half times its patience.
     patience=0.75,
     # A card's queue drains in microseconds, so there it is Python that large chunks spare.
     min_chunk=1 << 20,
