@@ -130,8 +130,22 @@ def open_device(name: str) -> Any:
     raise VerbsError(Reason("rdma_error", detail))
 
 
-def read_device(name: str, device: Any) -> list[PortAttributes]:
-    """The ports that can carry reliable connections."""
+def read_device(
+    name: str, device: Any, pkeys: dict[int, tuple[int, ...]] | None = None
+) -> list[PortAttributes]:
+    """The ports that can carry reliable connections.
+
+    `pkeys` is a cache of P_Key tables by port, since each entry costs a firmware command.
+    """
+    known = {} if pkeys is None else pkeys
+
+    def read_pkeys(number: int, count: int) -> tuple[int, ...]:
+        if number in known:
+            return known[number]
+        table = tuple(lib.msgr_device_pkey(device, number, index) for index in range(count))
+        if all(pkey >= 0 for pkey in table):
+            known[number] = table
+        return tuple(max(0, pkey) for pkey in table)
 
     def check(result: int) -> int:
         if result >= 0:
@@ -161,9 +175,7 @@ def read_device(name: str, device: Any) -> list[PortAttributes]:
             lid=port.lid,
             mtu=port.mtu,
             max_message=port.max_message,
-            pkeys=tuple(
-                max(0, lib.msgr_device_pkey(device, number, index)) for index in range(port.pkeys)
-            ),
+            pkeys=read_pkeys(number, port.pkeys),
             gids=tuple(
                 GidEntry(row.index, IPv6Address(bytes(row.raw)), _GID_TYPES[row.type], row.ifindex)
                 for row in rows

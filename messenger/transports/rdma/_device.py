@@ -7,6 +7,7 @@ Soft-RoCE, siw and bnxt_re raise no event when that begins: they only leave the 
 from __future__ import annotations
 
 import errno
+import select
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -52,6 +53,7 @@ class Device:
         self.links: dict[int, DeviceLink] = {}
         self._fd: int = lib.msgr_device_fd(pointer)
         self._on_change = on_change
+        self._pkeys: dict[int, tuple[int, ...]] = {}
         self._users = 0
         self._watchers = trio.CancelScope()
 
@@ -70,12 +72,19 @@ class Device:
             link.fail(reason)
 
     async def read_ports(self) -> list[verbs.PortAttributes]:
+        pkeys = {} if self._has_events() else self._pkeys
         try:
-            return await self.handle.run(lambda device: verbs.read_device(self.name, device))
+            return await self.handle.run(lambda device: verbs.read_device(self.name, device, pkeys))
         except verbs.VerbsError as error:
             if error.reason.code == "device_lost":
                 self._lose(f"has stopped working: {error.reason.detail}")
             raise LinkError(self.handle.closed or error.reason) from None
+
+    def _has_events(self) -> bool:
+        """One that has not been read yet may outdate the P_Keys."""
+        poller = select.poll()
+        poller.register(self._fd, select.POLLIN)
+        return bool(poller.poll(0))
 
     @trio.lowlevel.enable_ki_protection
     async def watch(self) -> None:
@@ -132,6 +141,7 @@ class Device:
                         link.fail(_reasons.port_down(link.local))
                 self._on_change()
             case lib.MSGR_EVENT_PORT:
+                self._pkeys = {}  # a new one, since a thread may still be filling the old
                 self._on_change()
                 return True
         return False
