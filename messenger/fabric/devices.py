@@ -29,12 +29,23 @@ def read_ports() -> tuple[list[dict[str, Any]], list[Reason]]:
         try:
             device = verbs.open_device(name)
             try:
-                ports += [_describe(name, port) for port in verbs.read_device(name, device)]
+                found = verbs.read_device(name, device)
             finally:
                 lib.msgr_device_put(device)
+            ports += [_describe(name, port) for port in found]
+            if not found:
+                problems.append(_unsupported(name))
         except verbs.VerbsError as error:
             problems.append(error.reason)
     return ports, problems if ports or problems else [_NO_DEVICE]
+
+
+def _unsupported(device: str) -> Reason:
+    return Reason(
+        "unsupported_device",
+        f"{device} has no reliable connections (RC queue pairs), as EFA and usNIC have none",
+        'RDMA needs a RoCE, InfiniBand or iWARP card. Without one, use TCP: rdma="off".',
+    )
 
 
 def _describe(device: str, port: verbs.PortAttributes) -> dict[str, Any]:
