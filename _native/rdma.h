@@ -25,7 +25,7 @@ struct msgr_name {
 };
 
 struct msgr_port {
-	bool iwarp, ethernet, active, grh_required;
+	bool iwarp, siw, ethernet, active, grh_required;
 	uint16_t lid;
 	uint32_t mtu, max_message, gid_rows, pkeys;
 };

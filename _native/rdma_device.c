@@ -6,6 +6,8 @@
 
 #include "rdma_private.h"
 
+enum { SIW_VENDOR_ID = 0x626d74 };
+
 int msgr_device_names(struct msgr_name *names, int room)
 {
 	int count;
@@ -122,6 +124,7 @@ int msgr_device_port(struct msgr_device *device, uint8_t number, struct msgr_por
 		return -error;
 	*port = (struct msgr_port){
 		.iwarp = transport == IBV_TRANSPORT_IWARP,
+		.siw = device->attr.vendor_id == SIW_VENDOR_ID,
 		.ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET,
 		.active = attr.state == IBV_PORT_ACTIVE,
 		.grh_required = attr.flags & IBV_QPF_GRH_REQUIRED,

@@ -65,6 +65,7 @@ def _describe(device: str, port: verbs.PortAttributes) -> dict[str, Any]:
     }
     if port.iwarp:
         description["ifindex"] = _iwarp_ifindex(port)
+        description["siw"] = port.siw
     return description
 
 

@@ -39,7 +39,7 @@ def memlock_limit(inventory: Inventory) -> int | None:
     """How many bytes this process may pin, or None for no limit."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     # Software iWARP holds even a privileged process to the limit.
-    exempt = _may_lock() and not any(port.transport == "iwarp" for port in inventory.ports)
+    exempt = _may_lock() and not any(port.siw for port in inventory.ports)
     return None if exempt or limit == resource.RLIM_INFINITY else limit
 
 

@@ -73,6 +73,8 @@ class Port:
     pkeys: tuple[int, ...] = ()
     netdev: str | None = None
     """On iWARP, the interface whose addresses it uses."""
+    siw: bool = False
+    """Whether it is the kernel's software iWARP."""
 
     def __str__(self) -> str:
         return f"{self.device}:{self.port}"

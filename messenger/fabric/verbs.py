@@ -33,6 +33,7 @@ class GidEntry:
 class PortAttributes:
     number: int
     iwarp: bool
+    siw: bool
     ethernet: bool
     active: bool
     grh_required: bool
@@ -169,6 +170,7 @@ def read_device(
         PortAttributes(
             number=number,
             iwarp=port.iwarp,
+            siw=port.siw,
             ethernet=port.ethernet,
             active=port.active,
             grh_required=port.grh_required,

@@ -64,7 +64,7 @@ def _rlimit() -> float:
     return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
-def memlock_limit(*, iwarp: bool) -> float:
+def memlock_limit(*, siw: bool) -> float:
     """CAP_IPC_LOCK lifts the limit, though not for siw, nor inside a user namespace."""
     try:
         status = Path("/proc/self/status").read_text()
@@ -73,7 +73,7 @@ def memlock_limit(*, iwarp: bool) -> float:
         confined = uid_map.exists() and uid_map.read_text().split() != ["0", "0", "4294967295"]
     except (OSError, IndexError):
         return _rlimit()
-    return math.inf if capabilities & _CAP_IPC_LOCK and not (iwarp or confined) else _rlimit()
+    return math.inf if capabilities & _CAP_IPC_LOCK and not (siw or confined) else _rlimit()
 
 
 @dataclass(slots=True)

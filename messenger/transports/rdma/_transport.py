@@ -105,7 +105,7 @@ class Rdma:
         source: Source,
         dialler: bool,
     ) -> tuple[RdmaLink, Pool]:
-        memlock = memlock_limit(iwarp=port.iwarp)
+        memlock = memlock_limit(siw=port.siw)
         config = ffi.new("struct msgr_link_config *")
         config.id, config.dialler = next(self._link_ids), dialler
         config.port, config.pkey_index = port.number, source.pkey_index
