@@ -12,6 +12,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._bytes import SocketIO
+from .._log import Repeats, log
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from .link import LinkError, LinkListener, StreamLink
@@ -20,6 +21,7 @@ from .traits import TCP
 _TCP_INFO = struct.Struct("=2x BB")  # tcpi_retransmits, tcpi_probes
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
 _CLOSED = Reason("link_closed", "this end closed the link")
+_untied = Repeats()
 
 
 def _failure(error: int | None, doing: str) -> LinkError:
@@ -54,8 +56,20 @@ def _mark(sock: socket.socket, traffic_class: int) -> None:
 def _tie(sock: socket.socket, endpoint: Endpoint) -> None:
     """A source address alone does not choose the card: the routing table would."""
     if endpoint.netdev:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(endpoint.netdev))
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, os.fsencode(endpoint.netdev))
+        except PermissionError:
+            log.log(_untied.level(endpoint.netdev), "%s", _not_tied(endpoint))
     _mark(sock, endpoint.traffic_class)
+
+
+def _not_tied(endpoint: Endpoint) -> Reason:
+    return Reason(
+        "not_tied",
+        f"a TCP rail may not be tied to {endpoint.netdev}, so it has only the address "
+        f"{endpoint.address}, and the routing table chooses its card",
+        "Before Linux 5.7 that needs CAP_NET_RAW. Or give each card a subnet or a source rule.",
+    )
 
 
 def _close(sock: socket.socket, owner: int) -> None:
