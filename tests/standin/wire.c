@@ -23,7 +23,8 @@ static void complete(struct shared_qp *qp, struct entry entry, int *fd)
 	cq->tail++;
 	was_armed = cq->armed;
 	cq->armed = false;
-	if (was_armed)
+	/* Failures are never held back, or the cause could not be found among the flushes. */
+	if (was_armed || entry.wc.status != IBV_WC_SUCCESS)
 		cq->announced = cq->tail;
 	pthread_mutex_unlock(&cq->lock);
 	if (!was_armed)
