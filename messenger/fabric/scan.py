@@ -183,6 +183,7 @@ def own_port(port: dict[str, Any], interfaces: dict[int, Interface]) -> Port:
         port.get("lid"),
         tuple(port.get("pkeys", ())),
         beneath.name if beneath else None,
+        port.get("siw", False),
     )
 
 
