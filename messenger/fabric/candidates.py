@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..protocols.endpoint import Endpoint, Kind
+from ..protocols.endpoint import MTUS, Endpoint, Kind
 from ..protocols.errors import Reason
 from ..protocols.ip import canonical, is_reachable, parse_ip, parse_subnet
 from .inventory import GidRow, Interface, Inventory, Port
@@ -15,6 +15,7 @@ from .selectors import UNTAGGED, Selector
 PARTITION = 0x7FFF
 """The bits of a P_Key that name the partition. The top one means full membership."""
 
+_ROCE_HEADERS = 96  # as the kernel's iboe_get_mtu counts them
 _OVERLAYS = {"dummy", "geneve", "gre", "ip6tnl", "ipip", "sit", "tun", "vxlan", "wireguard"}
 _GUEST_BRIDGE = re.compile(r"(docker|virbr|cni|podman|lx[cd]br|incusbr|cbr|br-[0-9a-f]{12}).*")
 
@@ -109,12 +110,21 @@ def rdma_candidates(inventory: Inventory) -> list[Candidate]:
         else:
             rows = (_roce(inventory, port, row) for row in _rows(port))
         for row in rows:
+            mtu = _mtu(port, row)
             end = replace(
-                row.endpoint, device=port.device, port=port.port, mtu=port.mtu, group=str(port)
+                row.endpoint, device=port.device, port=port.port, mtu=mtu, group=str(port)
             )
             obstacle = port_fault(port) or row.obstacle or _row_fault(end, row.interfaces)
             found.append(Candidate(end, row.interfaces, obstacle))
     return found
+
+
+def _mtu(port: Port, row: Candidate) -> int:
+    """A RoCE port follows its card's MTU, but a VLAN on that card may have a smaller one."""
+    if not (row.endpoint.roce and row.interfaces):
+        return port.mtu
+    room = row.interfaces[0].mtu - _ROCE_HEADERS
+    return min(port.mtu, max((mtu for mtu in MTUS if mtu <= room), default=MTUS[0]))
 
 
 def port_fault(port: Port) -> Reason | None:

@@ -61,7 +61,7 @@ class SimulatedPlatform:
     async def scan(self, *, rdma: bool) -> Inventory:
         await trio.sleep(0.001)
         interfaces = tuple(
-            Interface(nic.name, up=nic.up, addresses=(f"{nic.address}/16",), index=number)
+            Interface(nic.name, up=nic.up, addresses=(f"{nic.address}/16",), index=number, mtu=9000)
             for number, nic in enumerate(self.nics, 1)
         )
         ports = tuple(

@@ -61,11 +61,20 @@ def test_which_cards_are_offered(rails, options, rdma, tcp, code):
 
 
 def test_settings_reach_both_transports_and_never_raise_the_mtu():
-    inventory = host(roce("rdma0", nic("eth0", "10.0.0.1/24"), mtu=2048))
+    inventory = host(roce("rdma0", nic("eth0", "10.0.0.1/24", mtu=9000), mtu=2048))
     rdma, tcp = offer(inventory, "family=4,dscp=26,sl=3,mtu=1024").endpoints
     assert (rdma.mtu, rdma.traffic_class, rdma.sl) == (1024, 104, 3)
-    assert (tcp.mtu, tcp.traffic_class) == (1500, 104)
+    assert (tcp.mtu, tcp.traffic_class) == (9000, 104)
     assert offer(inventory, "family=4,mtu=4096").endpoints[0].mtu == 2048
+
+
+@pytest.mark.parametrize(
+    ("netdev", "offered"), [(9000, 4096), (4192, 4096), (4191, 2048), (1500, 1024), (68, 256)]
+)
+def test_roce_offers_no_more_than_its_vlan_carries(netdev, offered):
+    vlan = nic("eth0.100", "10.0.0.1/24", mtu=netdev)
+    inventory = host(roce("rdma0", nic("eth0", mtu=9000), vlan))
+    assert offer(inventory, "vlan=100,family=4").endpoints[0].mtu == offered
 
 
 def test_a_port_that_lost_its_address_waits_for_it():

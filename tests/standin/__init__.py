@@ -143,7 +143,9 @@ class Card(ctypes.Structure):
     _fields_ = [
         ("host", c_char * 32),
         ("name", c_char * 32),
-        *_words("copy_ns charged_ns commands pkey_reads binds invalidations access_errors", c_uint64),
+        *_words(
+            "copy_ns charged_ns commands pkey_reads binds invalidations access_errors", c_uint64
+        ),
         *_words("registrations relaxed_registrations registered_bytes pinned_bytes", c_uint64),
         *_words("listed incarnation resets contexts objects spurious_rnrs _vector_mask"),
         *_words("open_errno max_inline late_completions port_count"),
