@@ -2,8 +2,11 @@
 #include <arpa/inet.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "rdma_private.h"
+
+enum { SIW_VENDOR_ID = 0x626d74 };
 
 int msgr_device_names(struct msgr_name *names, int room)
 {
@@ -37,6 +40,15 @@ static int open_context(const char *name, struct ibv_context **context)
 	return error;
 }
 
+/* So that processes do not share one interrupt. In containers, their pids may all be the same. */
+static unsigned int first_vector(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return now.tv_nsec / 1000;
+}
+
 int msgr_device_open(const char *name, struct msgr_device **result)
 {
 	struct msgr_device *device = calloc(1, sizeof(*device));
@@ -56,6 +68,7 @@ int msgr_device_open(const char *name, struct msgr_device **result)
 	pthread_mutex_init(&device->lock, NULL);
 	device->references = 1;
 	device->generation = msgr_generation;
+	device->next_vector = first_vector();
 	*result = device;
 	return 0;
 
@@ -112,6 +125,7 @@ int msgr_device_port(struct msgr_device *device, uint8_t number, struct msgr_por
 		return -error;
 	*port = (struct msgr_port){
 		.iwarp = transport == IBV_TRANSPORT_IWARP,
+		.siw = device->attr.vendor_id == SIW_VENDOR_ID,
 		.ethernet = attr.link_layer == IBV_LINK_LAYER_ETHERNET,
 		.active = attr.state == IBV_PORT_ACTIVE,
 		.grh_required = attr.flags & IBV_QPF_GRH_REQUIRED,
