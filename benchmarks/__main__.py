@@ -10,7 +10,7 @@ from tests import namespaces
 from tests.lab.install import LabUnavailable
 from tests.standin import Unavailable
 
-from . import lab, loopback, rails, scale, standin
+from . import lab, loopback, pages, rails, scale, standin
 from .report import show
 
 SUITES = {
@@ -19,25 +19,29 @@ SUITES = {
     "encryption": ("Encrypted", loopback.encryption),
     "rpc": ("RPC", loopback.calls),
     "spinning": ("Spinning", loopback.spinning),
+    "pages": ("Scattered pages", pages.run),
     "scale": ("Scale", scale.run),
     "rails": ("TCP rails between namespaces", rails.run),
     "standin": ("Processor time on the stand-in for libibverbs", standin.run),
     "lab": ("Emulated RDMA in the lab", lab.run),
 }
+# Parts of those, for tuning. They run only when named.
+PARTS = {"pages-sockets": ("Scattered pages", pages.beside_sockets)}
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(SUITES)} (default: all)")
+    known = SUITES | PARTS
+    parser.add_argument("suites", nargs="*", help=f"any of: {', '.join(known)} (default: all)")
     parser.add_argument("--seconds", type=float, default=1.0, help="the length of one run")
     parser.add_argument("--repeat", type=int, default=3, help="runs to take the median of")
     options = parser.parse_args()
-    if unknown := set(options.suites) - set(SUITES):
+    if unknown := set(options.suites) - set(known):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     print(f"{len(models)} x {''.join(models[:1])}, Python {platform.python_version()}")
     for name in options.suites or SUITES:
-        title, run = SUITES[name]
+        title, run = known[name]
         try:
             if name in ("rails", "standin") and not namespaces.available():
                 raise Unavailable("it needs root, iproute2 and nftables")
