@@ -3,6 +3,7 @@
 import ast
 import dis
 import functools
+import random
 import signal
 import sys
 from collections import Counter
@@ -10,6 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import messenger
+
+from .source import MODULES
 
 _PACKAGE = str(Path(messenger.__file__).parent)
 _SIMULATOR = f"{_PACKAGE}/testing"
@@ -67,12 +70,14 @@ def _is_finalizing(frame):
 class Sweep:
     """Its first runs note which of the `places` they come by. Each later one interrupts one.
 
-    A place has a turn for each of the first `visits` times that a run comes by it.
+    A place has a turn for each of the first `visits` times that a run comes by it. Only a `share`
+    of the turns are taken. The package's source seeds the draw, so a failure can be repeated, and
+    each change tries other places.
     """
 
-    def __init__(self, places, interrupt, visits=1):
+    def __init__(self, places, interrupt, visits=1, share=1):
         self._places, self._interrupt, self._visits = places, interrupt, visits
-        self._surveys, self._turns = 3, {}
+        self._surveys, self._turns, self._share = 3, {}, share
         self.interrupted = 0
         self.where = None
         """Where the last run was interrupted, if it was."""
@@ -115,6 +120,14 @@ class Sweep:
             yield
         finally:
             sys.settrace(former)
+        if not (target or self._surveys):
+            self._draw()
+
+    def _draw(self):
+        chance = random.Random("".join(module.text for module in MODULES.values()))
+        turns = sorted(self._turns, key=lambda t: (t[0].co_filename, t[0].co_firstlineno, *t[1:]))
+        drawn = set(chance.sample(turns, round(len(turns) * self._share)))
+        self._turns = {turn: None for turn in self._turns if turn in drawn}
 
     @contextmanager
     def explained(self):

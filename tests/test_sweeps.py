@@ -17,6 +17,7 @@ from .sweep import Sweep, allocations, lines, press_ctrl_c, run_out_of_memory
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 VISITS = int(os.environ.get("SWEEP_VISITS", "1"))
+SHARE = float(os.environ.get("SWEEP_SHARE", "1"))
 LARGE, LENT = noise(70 * KIB), noise(300 * KIB, 1)
 MESSAGES = [b"small", {"n": 1}, {"n": 2}, {"data": LARGE, "more": [LARGE]}, LARGE, LENT, LENT]
 QUIET = {"heartbeat": 86400, "reconnect_timeout": 5, "window": 256 * KIB, "secret": SECRET}
@@ -129,10 +130,10 @@ def test_each_allocation_can_fail(name):
                 assert len(a.statistics().connections) == len(b.statistics().connections) == 1
 
     fabric, options = Fabric(**FABRICS[name][0]), QUIET | FABRICS[name][1]
-    sweep = Sweep(allocations, run_out_of_memory, VISITS)
+    sweep = Sweep(allocations, run_out_of_memory, VISITS, SHARE)
     with sweep.explained():
         fabric.run(main)
-    assert sweep.interrupted > 1000
+    assert sweep.interrupted > 1000 * SHARE
 
 
 @pytest.mark.interpreted
