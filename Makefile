@@ -18,11 +18,12 @@ demo: .venv/.package
 build: .venv/.dev
 
 # Everything. The system packages come first, since tests outside the lab use some too.
+# With ccache, the checkout, the first wheel and the packaging tests share one compilation.
+test: export PATH := /usr/lib/ccache:$(PATH)
 test:
 	$(MAKE) -j 2 lab-packages lint
-	$(REUSE) $(BIN)/python -m tests.on_wheel
+	$(REUSE) $(BIN)/python -m tests.on_wheel --lab
 	$(REUSE) BUILT=dist $(BIN)/pytest -n 2 --dist loadfile -m "(packaging or release) and not lab"
-	$(BIN)/pytest -m lab
 
 lab-packages: .venv/.pip
 	$(BIN)/python -m tests.lab.install
@@ -83,4 +84,7 @@ clean:
 .venv/.bench: .venv/.dev
 	$(BIN)/pip install --quiet --group bench
 	$(BIN)/pip install --quiet ucxx-cu12 || echo "UCXX did not install, and is left out"
+	$(BIN)/pip install --quiet --no-deps nixl-cu12 || echo "NIXL did not install, and is left out"
+	$(BIN)/pip install --quiet --no-deps mooncake-transfer-engine-non-cuda \
+		|| echo "Mooncake did not install, and is left out"
 	touch $@

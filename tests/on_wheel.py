@@ -2,7 +2,8 @@
 
 They run away from the checkout, so that nothing but the wheel can be imported. Without --all, only
 the first Python has an optimized wheel, and runs the tests that take most of the time. The sdist
-and the optimized wheels are left in dist/.
+and the optimized wheels are left in dist/. With --lab, the checkout's tests in the lab come first,
+and the builds use the processor time that the lab leaves.
 """
 
 import os
@@ -20,6 +21,8 @@ NEEDED = ["tests", "examples", "docs", "_native", "README.md", "pyproject.toml",
 FEW = ["test_channels", "test_containment", "test_data_path", "test_trio_internals", "test_values"]
 AS_USERS_DO = {"GENERATED_C": ""}
 QUICKLY = {"CFLAGS": "-O0 -Werror"}
+# Unlike a process that is merely nice, it gives way at once, and its core counts as free.
+WHEN_IDLE = ["chrt", "--idle", "0"]
 
 
 def copy_source(target):
@@ -30,7 +33,7 @@ def copy_source(target):
 
 def run(*command, **options):
     """Return its output. It yields the processor to any tests that are running."""
-    command = ["nice", "-n", "19", *command]
+    command = [*WHEN_IDLE, *command]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options
     )
@@ -103,7 +106,7 @@ def prepare(version, sdist, folder):
         shutil.copy(wheel, sdist.parent)
         # Now, so that it counts against no test's timeout. Those tests report any failure.
         sanitize = "from tests.standin.build import *; sanitizer_environment()"
-        subprocess.run(["nice", own, "-c", sanitize], cwd=folder)
+        subprocess.run([*WHEN_IDLE, own, "-c", sanitize], cwd=folder)
     return own
 
 
@@ -123,18 +126,25 @@ def check(version, python, folder):
         [*pytest, "-m", f"not ({left_out})"],
         [*pytest, "-m", f"interpreted and not ({left_out})", "-p", "tests.interpreted"],
     ]
-    return not any(subprocess.run(command, cwd=folder).returncode for command in commands)
+    env = ({} if "--all" in sys.argv else {"SWEEP_SHARE": "0.25"}) | dict(os.environ)
+    return not any(subprocess.run(command, cwd=folder, env=env).returncode for command in commands)
+
+
+def check_in_the_lab():
+    print("The checkout in the lab:", flush=True)
+    return not subprocess.run([sys.executable, "-m", "pytest", "-m", "lab"], cwd=ROOT).returncode
 
 
 def main():
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
-    # Each Python is prepared while the one before it is tested.
+    # Each Python is prepared while the lab runs, or the one before it is tested.
     with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(1) as background:
         sdist = build_sdist(folder := Path(name), ROOT / "dist")
         pythons = background.map(
             lambda version: prepare(version, sdist, folder / version), VERSIONS
         )
-        passed = [
+        passed = [check_in_the_lab()] if "--lab" in sys.argv else []
+        passed += [
             check(version, python, folder / version)
             for version, python in zip(VERSIONS, pythons, strict=True)
         ]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -13,6 +14,8 @@ from .on_wheel import QUICKLY, ROOT, build_sdist, build_wheel, copy_source, pip,
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
 TAG = f"cp{sys.version_info.major}{sys.version_info.minor}"
+# In `make test`, ccache holds what the usual flags compile to, and nothing is quicker than that.
+IS_CACHED = "BUILT" in os.environ and "ccache" in (shutil.which("gcc") or "")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +59,7 @@ def test_bench_runs_once_installed(sources, source, tmp_path):
     """The environment starts empty, so pip must fetch all that a build needs but the compiler."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     install = [*pip(tmp_path / "bin/python"), "install", sources[source]]
-    run(*install, cwd=tmp_path, env=os.environ | QUICKLY)
+    run(*install, cwd=tmp_path, env=os.environ | ({} if IS_CACHED else QUICKLY))
     command = [tmp_path / "bin/messenger", "bench", "--seconds", "0.2", "--json"]
     report = json.loads(subprocess.check_output(command, cwd=tmp_path))
     assert report["mb_per_s"] > 0 and report["rails"][0]["transport"] == "tcp"
