@@ -6,15 +6,15 @@ one process or on two hosts, so they share nothing but the link. The dialler sen
 
 import itertools
 import random
-import struct
+from array import array
 
 import trio
 
-from messenger.transports.link import LinkError
+from messenger._pieces import address_of, all_of, select
+from messenger.transports.link import LinkError, Span
 
 KIB = 1024
 MIB = 1024 * KIB
-_LOAN = struct.Struct("<QI")
 CHECKS = []
 
 
@@ -68,6 +68,44 @@ def refuses(function, *args):
     except LinkError as error:
         return error.reason.code
     raise AssertionError(f"{function.__name__} did not fail")
+
+
+def pin(link, buffer, *, writable):
+    """The caller keeps the buffer alive."""
+    view = memoryview(buffer)
+    return link.domain.pin(Span(address_of(view), len(view), writable, True))
+
+
+def pages_of(buffer, offsets, size):
+    sizes = array("q", [size] * len(offsets)).tobytes()
+    return select(memoryview(buffer), len(buffer), array("q", offsets).tobytes(), sizes)
+
+
+async def finish(link, ticket=None):
+    """Wait for the card. Nothing may arrive meanwhile that is left unread for long."""
+    ticket = link.ticket() if ticket is None else ticket
+    while not link.has_finished(ticket):
+        link.send(b"", b"")  # which raises if it has failed
+        await link.wait_readable()
+
+
+async def lend(link, pinned, pieces, *, with_gaps=False):
+    pieces = pieces if hasattr(pieces, "gather") else all_of(memoryview(pieces))
+    loan = link.lend(pinned, pieces, with_gaps=with_gaps)
+    await finish(link)
+    return loan
+
+
+async def take_back(link, pinned, loan):
+    await finish(link, link.take_back(loan))
+    if not link.domain.has_windows:
+        pinned.close()
+
+
+async def write_all(link, pinned, pieces, targets, offset=0):
+    while pieces := pieces[(count := link.write(pinned, pieces, targets, offset)) :]:
+        offset += count
+        await link.wait_writable()
 
 
 async def run(function, link, dialler):
@@ -211,33 +249,57 @@ async def a_sleeping_writer_outlives_cancelled_readers(link, dialler):
 
 @check
 async def written_bytes_are_in_place_before_those_sent_later(link, dialler):
+    if link.domain is None:
+        assert type(link).__name__ == "TcpLink"
+        return
     data = noise(4, 2 * MIB + 13)
     if dialler:
-        source = link.register(memoryview(data), lend=False)
-        if source is None:
-            assert type(link).__name__ == "TcpLink"
-            return
-        address, key = _LOAN.unpack(await receive_exactly(link, _LOAN.size))
+        source, targets = pin(link, data, writable=False), bytes(await receive_exactly(link, 16))
         for offset in range(0, len(data), MIB):
-            size = min(MIB, len(data) - offset)
-            while not link.write(source, offset, size, address + offset, key):
-                await link.wait_writable()
+            await write_all(link, source, all_of(memoryview(data))[offset:][:MIB], targets, offset)
             await send_all(link, b"!")
+        await finish(link)
         await receive_exactly(link, 1)
         source.close()
         return
     buffer = bytearray(len(data) + 2)
-    if (target := link.register(memoryview(buffer)[1:-1], lend=True)) is None:
-        return
-    await send_all(link, _LOAN.pack(target.address, target.key))
+    target = pin(link, view := memoryview(buffer)[1:-1], writable=True)
+    loan = await lend(link, target, view)
+    await send_all(link, loan.targets)
     for offset in range(0, len(data), MIB):
         await receive_exactly(link, 1)
         assert buffer[1:-1][offset : offset + MIB] == data[offset : offset + MIB]
+    await take_back(link, target, loan)
     await send_all(link, b"!")
     target.close()
     target.close()
     assert (buffer[0], buffer[-1]) == (0, 0)
-    buffer.clear()  # which an export that was still held would forbid
+
+
+@check
+async def more_pieces_than_the_send_queue_holds_are_lent_and_written(link, dialler):
+    if link.domain is None:
+        return
+    data, buffer = noise(6, 300 * KIB), bytearray(300 * KIB)
+    there = pages_of(data, range(len(data) - 1000, 0, -1500)[:150], 400)
+    here = pages_of(buffer, range(7, len(buffer), 1000)[:200], 300)
+    for with_gaps in False, True, False:  # so that windows are bound anew
+        if dialler:
+            source = pin(link, data, writable=False)
+            await write_all(link, source, there, bytes(await receive_exactly(link, 16 * 200)))
+            await send_all(link, b"!")
+            await finish(link)
+            source.close()
+            continue
+        target = pin(link, buffer, writable=True)
+        loan = await lend(link, target, here, with_gaps=with_gaps)
+        await send_all(link, loan.targets)
+        await receive_exactly(link, 1)
+        await take_back(link, target, loan)
+        target.close()
+        assert here.gather() == there.gather()
+        here[:] = bytes(len(here))
+        assert not any(buffer)
 
 
 @check

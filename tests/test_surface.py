@@ -12,10 +12,11 @@ from .source import MODULES
 
 DOCS = Path(__file__).parents[1] / "docs"
 NAMES = {
-    "messenger": """Buffer BufferMismatch Channel ChannelBroken ChannelStatistics CloseTimeout
-        ClosedError ConfigError ConnectError Connection ConnectionLost ConnectionStatistics
-        DecodeError EncodeError Messenger MessengerError MessengerStatistics Peer PeerRestarted
-        ProtocolError RailEvent RailStatistics Reason dispatch open_messenger rpc""",
+    "messenger": """AccessError Buffer BufferMismatch Channel ChannelBroken ChannelStatistics
+        CloseTimeout ClosedError ConfigError ConnectError Connection ConnectionLost
+        ConnectionStatistics DecodeError EncodeError Messenger MessengerError MessengerStatistics
+        Peer PeerRestarted ProtocolError RailEvent RailStatistics Reason Region RemoteRegion
+        dispatch open_messenger rpc""",
     "messenger.rpc": """Call CallLost Client RemoteError Service Stream current_call open_client
         serve""",
     "messenger.dispatch": "Dispatcher Policy Sender UnknownPeer message",
@@ -33,9 +34,11 @@ PAGES = {
 }
 MEMBERS = {
     messenger.Messenger: """accept address allocate connect drain incarnation name rail_events
-        restore statistics""",
-    messenger.Connection: """accept_channel aclose open_channel peer rail_events statistics
-        wait_closed""",
+        register restore statistics""",
+    messenger.Connection: """accept_channel aclose open_channel peer rail_events share
+        statistics wait_closed""",
+    messenger.Region: "close size",
+    messenger.RemoteRegion: "read size write",
     messenger.Channel: """aclose as_stream flush name priority receive receive_into send send_eof
         send_from statistics""",
     messenger.RailStatistics: """bytes_received bytes_sent device gid_index local mtu netdev port

@@ -2,22 +2,9 @@ import pytest
 import trio
 
 import messenger
-from messenger.testing import _links
+from messenger.testing import _queue_pair
 
 from .support import KIB, MIB, SECRET, active, connected, noise, rails, simulated
-
-
-@pytest.fixture
-def regions(monkeypatch):
-    """Every registration that the simulated cards make."""
-    made, register = [], _links.QueuePair.register
-
-    def spy(self, buffer, *, lend):
-        made.append((region := register(self, buffer, lend=lend), buffer.obj if lend else None))
-        return region
-
-    monkeypatch.setattr(_links.QueuePair, "register", spy)
-    return made
 
 
 async def round_trip(link, source, target, size, seed):
@@ -40,28 +27,6 @@ async def test_the_same_code_works_on_tcp(options):
         with link.a.allocate(20 * MIB) as source, link.b.allocate(20 * MIB) as target:
             for seed, size in enumerate([0, 100, 64 * KIB + 1, 4 * MIB, 20 * MIB]):
                 await round_trip(link, source, target, size, seed)
-
-
-@simulated
-async def test_rdma_writes_straight_into_the_buffer_and_only_while_it_is_lent(fabric, regions):
-    async with connected(fabric) as link:
-        await active(link.ab, "rdma", 2)
-        await active(link.ba, "rdma", 2)
-        with link.a.allocate(4 * MIB) as source, link.b.allocate(4 * MIB) as target:
-            for seed in range(5):
-                await round_trip(link, source, target, 4 * MIB, seed)
-            loans = [(region, owner) for region, owner in regions if region.lent]
-            assert len(loans) == 10
-            assert all(owner is target and region.view is None for region, owner in loans)
-            assert len(regions) - len(loans) == 2  # the source is registered once for each rail
-        assert all(region.view is None for region, _ in regions)
-
-
-@simulated
-async def test_nothing_is_lent_under_encryption(fabric, regions):
-    async with connected(fabric, secret=SECRET, rdma="require") as link:
-        await round_trip(link, link.a.allocate(MIB), link.b.allocate(MIB), MIB, 0)
-    assert not regions
 
 
 @pytest.mark.parametrize("fault", ["cut", "blackhole", "stall", "reset"])
@@ -145,7 +110,7 @@ async def test_a_stalled_rail_lets_go_of_the_buffer(fabric):
 
 @simulated
 async def test_a_buffer_that_could_not_be_lent_comes_back_at_once(fabric, monkeypatch):
-    monkeypatch.setattr(_links.QueuePair, "register", lambda self, buffer, *, lend: None)
+    monkeypatch.setattr(_queue_pair.QueuePair, "lend", lambda self, *_, **__: None)
     async with connected(fabric, window=MIB) as link:
         await active(link.ba, "rdma", 2)
         await link.x.send(noise(2 * MIB))

@@ -24,12 +24,15 @@ from ..protocols.errors import MessengerError
 from .channel import ABANDONED, RESERVED, Channel
 from .connection import Connection
 from .layer_channel import Encoded, LayerChannel
+from .memory import Buffer, Region
 from .messenger import Messenger
+from .sharing import RemoteRegion
 
 __all__ = [
     "ABANDONED",
     "FAILURES",
     "RESERVED",
+    "Buffer",
     "ByteCounts",
     "Channel",
     "Connection",
@@ -38,6 +41,8 @@ __all__ = [
     "Encoder",
     "LayerChannel",
     "Messenger",
+    "Region",
+    "RemoteRegion",
     "Sleep",
     "WaitQueue",
     "abort",

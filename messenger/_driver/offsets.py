@@ -62,9 +62,11 @@ def _int64s(value: Any, name: str) -> tuple[bytes, bool]:
         if _is_int64_array(value):
             return memoryview(value).tobytes(), False
         plain = value.tolist() if hasattr(value, "tolist") else value
-        is_one = not isinstance(plain, Sequence)
+        is_one = not hasattr(plain, "__getitem__")
         numbers = [plain] if is_one else plain
-        if isinstance(numbers, str | bytes | bytearray) or (numbers and type(numbers[0]) is bool):
+        if isinstance(numbers, str | bytes | bytearray | dict) or (
+            numbers and type(numbers[0]) is bool
+        ):
             raise TypeError
         return array("q", numbers).tobytes(), is_one
     except OverflowError:

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, final
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, Literal, TypeVar, final
 
 import trio
 
-from .._api.layer import FAILURES, Connection, Encoder, Messenger, abort, fail, protected
+from .._api.layer import (
+    FAILURES,
+    Buffer,
+    Connection,
+    Encoder,
+    Messenger,
+    Region,
+    RemoteRegion,
+    abort,
+    fail,
+    protected,
+    protected_context,
+)
 from .._errors import ClosedError, ConfigError, ConnectionLost, DecodeError, EncodeError
 from .._statistics import Peer
 from ..protocols.dispatch import HELLO, NORMAL, URGENT, Greeting
@@ -118,6 +130,26 @@ class Dispatcher:
             if not (await wait_normal() and await wait_urgent()):
                 detail = f"the session with {peer} ended before it had taken every message"
                 raise ConnectionLost(Reason("session_reset", detail, "Send again what matters."))
+
+    @protected_context
+    async def share(
+        self, peer: str, region: Region | Buffer, access: Literal["r", "w", "rw"]
+    ) -> AsyncIterator[RemoteRegion]:
+        """As `Connection.share`, on the connection to a peer. It waits until there is one.
+
+        The handle does not outlive that connection, though the session may.
+        """
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self._check_running()
+        if peer == self._messenger.name:
+            raise ConfigError("a daemon cannot share a region with itself. Use the buffer.")
+        session = self._context.sessions.get(peer) or self._begin(peer)
+        if not (connection := await session.connection() if session else None):
+            self._check_running()
+            detail = f"the session with {peer} has ended"
+            raise ConnectionLost(Reason("session_reset", detail, "Share it again in the next."))
+        async with connection.share(region, access) as handle:
+            yield handle
 
     def mark_down(self, peer: str) -> None:
         """Forget a peer: close its connection, and drop its messages both ways.

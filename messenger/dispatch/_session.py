@@ -15,7 +15,7 @@ from functools import partial
 
 import trio
 
-from .._api.layer import FAILURES, Messenger, abort, protected
+from .._api.layer import FAILURES, Connection, Messenger, abort, protected
 from .._errors import ClosedError, DecodeError, PeerRestarted
 from ..protocols.dispatch import HELLO, NORMAL, WAIT, WELCOME, Greeting
 from ..protocols.errors import ProtocolError
@@ -64,6 +64,8 @@ class Session:
         self._greeted: DispatchChannels | None = None  # on which our hello has yet to be answered
         self._wait = 0.0
         self._ended = False
+        self._awaiting_connection = trio.lowlevel.ParkingLot()
+        self._wanted = 0
 
     # Dialling
 
@@ -73,12 +75,24 @@ class Session:
             self._dialling = object()
             self._context.nursery.start_soon(self._keep_dialling, self._dialling)
 
+    async def connection(self) -> Connection | None:
+        """The one that carries the session, once there is one. None if the session ends first."""
+        self._wanted += 1
+        try:
+            self.dial_if_needed()
+            while not self._connection and not self._ended:
+                await self._awaiting_connection.park()
+        finally:
+            self._wanted -= 1
+        return self._connection.channels.connection if self._connection else None
+
     def _needs_connection(self) -> bool:
         if self._name not in self._context.addresses:
             return False
         # A peer that cannot dial us has no other way to deliver what it holds.
         waits_for_us = self._theirs is not None and not self._theirs.can_dial
-        return waits_for_us or any(outbox.backlog.messages for outbox in self.outboxes)
+        has_queue = any(outbox.backlog.messages for outbox in self.outboxes)
+        return waits_for_us or has_queue or self._wanted > 0
 
     async def _keep_dialling(self, turn: object) -> None:
         """This is told to stop and not cancelled: half a `connect` leaves the peer waiting."""
@@ -166,6 +180,7 @@ class Session:
         self._incarnation, self._theirs = channels.peer.incarnation, theirs
         connection = SessionConnection(channels, self.outboxes, self._taken, self._context.handlers)
         self._connection = self._last_connection = connection
+        self._awaiting_connection.unpark_all()
         connection.start_reading(self._context.nursery)
         self._context.nursery.start_soon(self._carry, connection)
 
@@ -224,5 +239,6 @@ class Session:
         self._ended, self._connection = True, None
         del self._context.sessions[self._name]
         self._stop_dialling()
+        self._awaiting_connection.unpark_all()
         for outbox in self.outboxes:
             outbox.give_up(everything=True)

@@ -92,7 +92,7 @@ class TransferTable:
         self._waiting: dict[Transfer, None] = {}  # which take turns
         self._ours: dict[int, Part] = {}
         self._theirs: dict[int, Part] = {}
-        self._lent: dict[Block, Part] = {}
+        self._landing: dict[Block, Part] = {}
         self._writing: dict[int, Part] = {}  # by source, until its writes have finished
         self._jobs_numbered = self._ahead = 0
         self._next_part = 1 if dialler else 2
@@ -154,7 +154,7 @@ class TransferTable:
         # A peer that may write anywhere in a share can be lent what lies between the pieces.
         with_gaps = isinstance(part.job, Share)
         part.block = self._reassembly.open_part(part.number, part.pieces, kind, fields, with_gaps)
-        self._lent[part.block] = part
+        self._landing[part.block] = part
 
     # From the peer
 
@@ -250,7 +250,7 @@ class TransferTable:
 
     def on_block(self, block: Block) -> None:
         """A part's block is not lent, and is whole or has just been taken back."""
-        if (part := self._lent.get(block)) is None:
+        if (part := self._landing.get(block)) is None:
             return
         if not block.missing:
             self._forget(part)
@@ -268,7 +268,7 @@ class TransferTable:
         """The connection has ended, and with it every job."""
         for held in self._jobs, self._shares, self._waiting, self._ours, self._theirs:
             held.clear()
-        for more in self._lent, self._writing, self._outbound.uncut:
+        for more in self._landing, self._writing, self._outbound.uncut:
             more.clear()
 
     # Ending
@@ -316,7 +316,8 @@ class TransferTable:
         self._release(part)
 
     def _release_unless_lent(self, part: Part) -> None:
-        if part.block and not part.block.is_lent() and self._lent.pop(part.block, None):
+        if part.block and not part.block.is_lent() and part.block in self._landing:
+            del self._landing[part.block]
             self._release(part)
 
     def _release(self, part: Part) -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import trio
 
+from messenger._pieces import all_of
 from messenger.protocols.endpoint import Endpoint
 from messenger.transports.link import LinkError
 from messenger.transports.rdma import Rdma
 from tests import conformance
-from tests.conformance import KIB, MIB, failure, greet, noise
+from tests.conformance import KIB, MIB, failure, greet, noise, pin
 
 from . import guest
 
@@ -105,24 +106,23 @@ async def suffer(rail):
 
 
 async def withdraw_a_loan(rail):
-    """The listener closes a lent region while the dialler is writing to it."""
+    """The listener takes back a loan while the dialler is writing to it."""
     async with open_rdma() as rdma:
         link = await connect(rdma, rail)
         await greet(link, DIALLER)
         buffer = bytearray(noise(6, MIB) if DIALLER else MIB)
-        region = link.register(memoryview(buffer), lend=not DIALLER)
-        loan = await swap((region.address, region.key))
+        pinned = pin(link, buffer, writable=not DIALLER)
+        loan = None if DIALLER else await conformance.lend(link, pinned, buffer)
+        targets = await swap(loan and loan.targets)
         if DIALLER:
-            try:
+            with suppress(LinkError):
                 while True:
-                    if link.write(region, 0, MIB, *loan):
-                        await conformance.send_all(link, b"!")
+                    await conformance.write_all(link, pinned, all_of(memoryview(buffer)), targets)
+                    await conformance.send_all(link, b"!")
                     await link.wait_writable()
-            except LinkError:
-                pass
         else:
             await conformance.receive_exactly(link, 1)
-            region.close()
+            await conformance.take_back(link, pinned, loan)
             buffer[:] = bytes(MIB)
             await failure(link)
             assert buffer == bytes(MIB)
@@ -160,7 +160,7 @@ async def as_ordinary_user(memlock, count):
             return error.reason
         for link in links:
             await greet(link, DIALLER)
-        assert links[-1].register(memoryview(bytearray(MIB)), lend=True)
+        assert pin(links[-1], bytearray(MIB), writable=True)
         await swap()
     return None
 
@@ -177,7 +177,7 @@ async def fork_beside(rail):
         link = await connect(rdma, rail)
         await greet(link, DIALLER)
         buffer = bytearray(noise(5, 100_001))
-        assert link.register(memoryview(buffer), lend=True)
+        assert pin(link, buffer, writable=True)
         digest = hashlib.sha256(buffer).digest()
         child = multiprocessing.get_context("fork").Process(
             target=meddle, args=(rdma, link, buffer, digest)

@@ -2,7 +2,16 @@
 
 from dataclasses import replace
 
-from messenger.protocols.connection import ConnectionCore, Limits, LoanWanted, Timeouts
+from messenger._pieces import Pieces
+from messenger.protocols.connection import (
+    TARGET,
+    ConnectionCore,
+    Limits,
+    LoanEnded,
+    LoanWanted,
+    SourceReleased,
+    Timeouts,
+)
 from messenger.protocols.handshake import Handshake, Hello, key_of
 from messenger.protocols.records import Cipher, Encryption
 from messenger.transports.traits import RDMA, TCP
@@ -16,7 +25,10 @@ FAST = {"fast": replace(SEALS["plain"], min_chunk=512 << 10)}
 
 
 def wire_bytes(parts):
-    return b"".join(part.rest() if isinstance(part, Encryption) else part for part in parts)
+    *parts, last = parts
+    if isinstance(last, Encryption | Pieces):
+        last = last.rest() if isinstance(last, Encryption) else last.gather()
+    return b"".join([*parts, last])
 
 
 class End:
@@ -27,13 +39,19 @@ class End:
         self.core = ConnectionCore(limits, Timeouts(1, 2, 20, 60), scratch, dialler=dialler)
         ciphers = (Cipher(bytes(32)), Cipher(bytes(32))) if kind == "cipher" else None
         self.core.add_rail(1, (TRANSPORTS | FAST)[kind], 1, 0, ciphers=ciphers, rtt=rtt)
-        self.events, self.lent, self.writes = [], [], []
+        self.rail, self.events, self.lent, self.writes = 1, [], [], []
 
     def handle_events(self):
         for event in iter(self.core.next_event, None):
             self.events.append(event)
-            if isinstance(event, LoanWanted) and self.core.lend(event.block, [(1, 4096, 7)]):
+            if isinstance(event, LoanWanted):
                 self.lent.append(event.block)
+                self.core.lend(event.block, TARGET.pack(4096, 7, len(event.pieces)))
+                self.events[-1] = replace(event, pieces=None)  # which hold the memory
+            elif isinstance(event, LoanEnded):
+                self.core.on_loan_returned(event.block)
+            elif isinstance(event, SourceReleased):
+                self.core.on_source_returned(event.source)
 
     def seen(self, kind):
         self.handle_events()
@@ -47,10 +65,10 @@ class End:
 
     def feed(self, data, step=1 << 30):
         data = memoryview(data)
-        while data and (room := self.core.receive_buffer(1)) is not None:
+        while data and (room := self.core.receive_buffer(self.rail)) is not None:
             count = min(len(room), len(data), step)
             room[:count], data = data[:count], data[count:]
-            self.core.receive_data(1, count, 0)
+            self.core.receive_data(self.rail, count, 0)
             self.handle_events()
 
     def received(self, channel):

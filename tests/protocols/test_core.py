@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 
 from messenger.protocols.connection import (
+    REVOKED,
+    TARGET,
     ChannelFinished,
     ChannelReady,
     ConnectionState,
@@ -12,6 +14,7 @@ from messenger.protocols.connection import (
     LoanEnded,
     LoanWanted,
     MessageReleased,
+    RailDropped,
     ReceiveState,
     Release,
     SendState,
@@ -20,7 +23,7 @@ from messenger.protocols.connection import (
 )
 from messenger.protocols.errors import Reason
 from messenger.protocols.frames import RAW
-from messenger.protocols.transport import Traits
+from messenger.transports.traits import RDMA
 
 from ..support import MIB, noise
 from .pair import WINDOW, End, settle
@@ -116,18 +119,24 @@ def test_memory_is_lent_and_released_by_events():
     a, b = opened("writable")
     data = noise(MIB // 2)
     a.core.try_send(1, [memoryview(data)], RAW, 5)
+    b.handle_events = lambda: b.events.extend(iter(b.core.next_event, None))  # a slow card
     b.feed(a.output())
     (wanted,) = b.seen(LoanWanted)
     a.feed(b.output())
+    assert a.core.next_record(0) is None  # there is no grant until the peer can write
+    b.core.lend(wanted.block, targets := TARGET.pack(4096, 7, len(data)))
+    a.feed(b.output())
     ((_, _, tag, write),) = iter(lambda: a.core.next_record(0), None)
-    assert (tag, write.address, write.key, write.size) == (5, 4096, 7, len(data))
-    wanted.view[:] = write.block  # as a card would
+    assert (tag, write.targets, write.size) == (5, targets, len(data))
+    wanted.pieces[:] = write.block.gather()  # as a card would
     b.feed(write.notice)
-    assert b.seen(LoanEnded) and b.received(1) == [data]
+    assert b.seen(LoanEnded) and b.received(1) == []  # nor a message until it no longer can
+    b.core.on_loan_returned(wanted.block)
+    assert b.received(1) == [data]
     assert not a.seen(MessageReleased)
     a.feed(b.output())
     assert a.seen(SourceReleased | MessageReleased) == [
-        SourceReleased(write.source),
+        SourceReleased(write.source, True),
         MessageReleased(5),
     ]
 
@@ -139,27 +148,20 @@ def test_a_lent_buffer_is_copied_only_after_its_loan_has_been_taken_back():
     b.feed(a.output())
     assert b.core.try_receive(1, memoryview(buffer)) is None
     a.feed(b.output())
-    writes = [record[3] for record in iter(lambda: a.core.next_record(0), None)]
+    b.feed(a.core.next_record(0)[3].notice)
     assert b.core.release_buffer(1, 0, force=False) is Release.LENT
     assert b.core.release_buffer(1, 0, force=True) is Release.AGAIN
-    buffer[:] = data  # the writes land just before the driver handles the event
-    assert b.seen(LoanEnded)
+    buffer[:MIB] = data[:MIB]
+    assert b.core.release_buffer(1, 0, force=False) is Release.LENT
+    assert b.seen(LoanEnded) and b.seen(RailDropped)[0].reason.code == "revoked"
     assert b.core.release_buffer(1, 0, force=True) is Release.DONE
     buffer[:] = bytes(len(buffer))
-    b.feed(b"".join(write.notice for write in writes))
+    a.core.drop_rail(1, REVOKED, 0)
+    for end in a, b:
+        end.rail = 2
+        end.core.add_rail(2, RDMA, 1, 0, rtt=0.001)
+    settle(a, b)
     assert b.received(1) == [data]
-
-
-PIGEON = Traits(
-    name="pigeon",
-    rank=0,
-    needs_checksum=True,
-    remote_write=False,
-    patience=5.0,
-    min_chunk=96 << 10,
-    negotiated=True,
-    lingers=False,
-)
 
 
 def test_a_new_transport_is_used_as_it_describes_itself():

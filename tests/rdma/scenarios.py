@@ -10,18 +10,33 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
 
 import trio
 import trio.testing
 
+from messenger._pieces import all_of
 from messenger.fabric.devices import read_ports
+from messenger.protocols.connection import TARGET
 from messenger.protocols.endpoint import Endpoint
 from messenger.transports.link import LinkError
 from messenger.transports.rdma import Rdma
 from tests import conformance
-from tests.conformance import KIB, MIB, failure, greet, noise, receive_exactly, refuses, send_all
+from tests.conformance import (
+    KIB,
+    MIB,
+    failure,
+    greet,
+    lend,
+    noise,
+    pages_of,
+    pin,
+    receive_exactly,
+    refuses,
+    send_all,
+    take_back,
+)
 from tests.standin import Event, Fabric, Wire
 
 SCENARIOS = []
@@ -128,11 +143,12 @@ async def wait_for(condition):
     raise AssertionError("it never came true")
 
 
-@scenario("roce1", "roce2", "ib", "small-pools", "no-inline")
+@scenario("roce1", "roce2", "ib", "small-pools", "no-inline", "no-windows")
 async def conformance_suite(variant):
     kind = variant if variant in ("roce1", "ib") else "roce2"
     async with open_bench(kind, 11 * MIB if variant == "small-pools" else 256 * MIB) as bench:
         bench.card.max_inline = 0 if variant == "no-inline" else 48
+        bench.cards[1].windows = variant != "no-windows"
         for check in conformance.CHECKS:
             print(check.__name__)
             links = await bench.connect()
@@ -279,7 +295,7 @@ async def a_fault_wakes_both_waiters_frees_everything_and_passes(name):
     async with open_bench() as bench:
         ours, _ = await bench.connect()
         buffer = bytearray(MIB)
-        region = ours.register(memoryview(buffer), lend=True)
+        loan = await lend(ours, pinned := pin(ours, buffer, writable=True), buffer)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(read, ours)
             nursery.start_soon(write, ours)
@@ -288,9 +304,10 @@ async def a_fault_wakes_both_waiters_frees_everything_and_passes(name):
         await wait_for(lambda: bench.is_empty(bench.card))
         assert bench.changed.is_set() == (code != "rdma_error")
         assert refuses(ours.send, b"x", b"") == code
-        assert ours.register(memoryview(buffer), lend=True) is None
-        buffer.clear()
-        region.close()
+        assert refuses(lambda: pin(ours, buffer, writable=True)) == "link_closed"
+        assert ours.lend(pinned, all_of(memoryview(buffer)), with_gaps=False) is None
+        await take_back(ours, pinned, loan)
+        pinned.close()
 
         bench.card.restore()
         bench.port.set_active(True)
@@ -372,17 +389,28 @@ async def an_idle_link_falls_silent():
             links[1].close()
 
 
-@scenario("after-close", "past-the-end", "another-link", "source-only")
-async def a_peer_reaches_only_what_is_lent_to_it(abuse):
+ABUSES = ["taken-back", "lent-again", "past-the-end", "another-link"]
+
+
+@scenario(*ABUSES, "between-pieces", *(f"no-windows:{abuse}" for abuse in ABUSES))
+async def a_peer_reaches_only_what_is_lent_to_it(argument):
+    card, _, abuse = argument.rpartition(":")
     async with open_bench() as bench:
+        bench.cards[1].windows = not card
         (ours, theirs), (_, other) = await bench.connect(), await bench.connect()
-        buffer = bytearray(8 * KIB)
+        buffer, data = bytearray(12 * KIB), noise(0, 4 * KIB)
         owner = other if abuse == "another-link" else theirs
-        target = owner.register(memoryview(buffer)[: 4 * KIB], lend=abuse != "source-only")
-        if abuse == "after-close":
-            target.close()
-        source = ours.register(memoryview(noise(0, 4 * KIB)), lend=False)
-        ours.write(source, 0, 4 * KIB, target.address + (abuse == "past-the-end"), target.key)
+        lent = memoryview(buffer)[: 4 * KIB] if card else buffer
+        pieces = pages_of(lent, [0] if card else [0, 8 * KIB], 4 * KIB)
+        loan = await lend(owner, target := pin(owner, lent, writable=True), pieces)
+        if abuse in ("taken-back", "lent-again"):
+            await take_back(owner, target, loan)
+        if abuse == "lent-again":
+            await lend(owner, pin(owner, lent, writable=True) if card else target, pieces)
+        address, key, size = TARGET.unpack_from(loan.targets)
+        address += {"past-the-end": 1, "between-pieces": 4 * KIB}.get(abuse, 0)
+        source = pin(ours, data, writable=False)
+        ours.write(source, all_of(memoryview(data)), TARGET.pack(address, key, size), 0)
         assert "status 10" in (await failure(ours)).detail
         assert (await failure(theirs)).code == "rdma_error"
         assert not any(buffer)
@@ -392,20 +420,53 @@ async def a_peer_reaches_only_what_is_lent_to_it(abuse):
 async def a_full_queue_refuses_writes_and_read_only_memory_is_a_source():
     async with open_bench() as bench:
         ours, theirs = await bench.connect()
-        target = theirs.register(memoryview(bytearray(KIB)), lend=True)
-        source = ours.register(memoryview(mmap.mmap(-1, KIB, prot=mmap.PROT_READ)), lend=False)
-        assert ours.register(memoryview(b""), lend=False) is None
-        assert refuses(ours.write, source, 0, KIB, -1, target.key) == "rdma_error"
+        buffer, data = bytearray(KIB), mmap.mmap(-1, KIB, prot=mmap.PROT_READ)
+        targets = (await lend(theirs, pin(theirs, buffer, writable=True), buffer)).targets
+        source, pieces = pin(ours, data, writable=False), all_of(memoryview(data))
+        for wrong, offset in (all_of(memoryview(buffer)), 0), (pieces, 1):
+            with suppress(ValueError):
+                ours.write(source, wrong, targets, offset)
+                raise AssertionError("it wrote from outside its pin, or past its targets")
         bench.port.wire = Wire.SILENT
-        taken = [ours.write(source, 0, KIB, target.address, target.key) for _ in range(200)]
-        assert 100 < taken.index(False) == sum(taken) <= 128
+        taken = [ours.write(source, pieces, targets, 0) // KIB for _ in range(200)]
+        assert 100 < taken.index(0) == sum(taken) <= 128
         assert ours.send(b"x", b"") == 0
+
+
+@scenario()
+async def closing_a_link_takes_back_a_loan_whose_card_is_stuck():
+    async with open_bench() as bench:
+        (ours, _), (other, _) = await bench.connect(), await bench.connect()
+        assert ours.domain is other.domain
+        buffer = bytearray(KIB)
+        loan = await lend(ours, pinned := pin(ours, buffer, writable=True), buffer)
+        bench.port.wire = Wire.SILENT
+        ours.send(b"x", b"")
+        ticket = ours.take_back(loan)
+        assert not ours.has_finished(ticket)
+        ours.close()
+        assert ours.has_finished(ticket)
+        pinned.close()  # which a window that was still bound would forbid
+
+
+@scenario()
+async def a_link_that_has_no_more_windows_lends_nothing():
+    async with open_bench() as bench:
+        ours, _ = await bench.connect()
+        buffer = bytearray(4 * KIB)
+        pinned, pieces = pin(ours, buffer, writable=True), pages_of(buffer, range(0, 1200, 2), 1)
+        loan = await lend(ours, pinned, pieces)
+        assert await lend(ours, pinned, pieces) is None
+        await take_back(ours, pinned, loan)
+        commands = bench.card.commands
+        assert await lend(ours, pinned, pieces) and bench.card.commands == commands
 
 
 def take_regions(link, size):
     regions = []
-    while region := link.register(memoryview(bytearray(size)), lend=True):
-        regions.append(region)
+    with suppress(LinkError):
+        while True:
+            regions.append(pin(link, bytearray(size), writable=True))
     return regions
 
 
@@ -444,20 +505,24 @@ async def an_old_kernel_pins_only_whole_pages():
     async with open_bench() as bench:
         ours, _ = await bench.connect()
         pages = memoryview(mmap.mmap(-1, MIB))
-        assert ours.register(pages[1:], lend=True) is None
-        assert ours.register(pages, lend=True)
+        with fails("rdma_error", "forked child"):
+            pin(ours, pages[1:], writable=True)
+        assert pin(ours, pages, writable=True)
 
 
 @scenario()
 async def a_forked_child_cannot_touch_the_links():
     async with open_bench() as bench:
         links = await bench.connect()
-        region = links[0].register(memoryview(bytearray(KIB)), lend=True)
+        loan = await lend(
+            links[0], region := pin(links[0], buffer := bytearray(KIB), writable=True), buffer
+        )
         async with trio.open_nursery() as nursery:
             nursery.start_soon(receive_exactly, links[0], 1)
             await trio.testing.wait_all_tasks_blocked()
             if not (child := os.fork()):
                 code = refuses(links[0].send, b"x", b"")
+                links[0].take_back(loan)
                 region.close()
                 links[0].close()
                 bench.rdma.close()

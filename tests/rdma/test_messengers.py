@@ -9,7 +9,7 @@ import trio
 
 import messenger
 
-from .. import namespaces
+from .. import namespaces, pages
 from ..lab import guest
 from ..namespaces import MANAGEMENT
 from ..puppet import carry, pair
@@ -217,16 +217,55 @@ def test_children_harm_nobody(fabric):
         assert [rail.reason for rail in a.rails("rdma")] == [None, None]
 
 
-async def two_loans_of_one_buffer(puppet):
-    link, buffer, loans = puppet.connection._driver._carriers[0].link, bytearray(MIB), []
-    for _ in range(2):
-        region = link.register(memoryview(buffer), lend=True)
-        loans.append((region.key, region.address))
-        region.close()
-    return loans
+@pytest.mark.parametrize("windows", [True, False])
+def test_pages_cross_by_write_and_regions_are_registered_once(fabric, windows):
+    with hosts_with_cards(fabric, sanitize=True, windows=windows) as hosts:
+        a, b = on_rdma(hosts)
+        cards = [card for host in hosts for card in host.cards]
+
+        def count(name):
+            return sum(getattr(card if hasattr(card, name) else card.port, name) for card in cards)
+
+        pages.share(a, b, pool := 40 * MIB)
+        pages.move(a, b, 32 * KIB, 8)
+        before = {name: count(name) for name in ("registered_bytes", "bytes_written")}
+        pages.move(a, b, 32 * KIB, 1000)
+        pages.move(a, b, pool // 2, 1)
+        registered, written = (count(name) - then for name, then in before.items())
+        # With no windows, scattered pages are copied and the rest is registered once at each end.
+        assert (registered, written) == ((0, pool + 64000 * KIB) if windows else (2 * pool, pool))
+        assert all(card.port.bytes_written for card in cards)
+        a.apply(pages.close)
+        b.apply(pages.close)
+        assert count("pinned_bytes") < 16 * MIB
 
 
-def test_a_late_write_cannot_reach_a_later_loan(hosts):
-    a, _ = on_rdma(hosts)
-    (key, address), (next_key, next_address) = a.apply(two_loans_of_one_buffer)
-    assert key == next_key and next_address >= address + MIB  # the card reused its key
+@pytest.mark.parametrize("fault", FAULTS)
+def test_pages_cross_while_a_device_fails(hosts, fault):
+    a, b = on_rdma(hosts)
+    pages.share(a, b, 40 * MIB)
+    pages.move(a, b, 32 * KIB, 300)
+    FAULTS[fault][0](hosts[1].cards[0])
+    pages.move(a, b, 32 * KIB, 1000)
+    FAULTS[fault][1](hosts[1].cards[0])
+    a.until("rdma", "active", 2)
+    pages.move(a, b, 32 * KIB, 300)
+
+
+def test_a_card_whose_windows_fail_copies_instead(fabric):
+    with hosts_with_cards(fabric) as hosts:
+        hosts[0].cards[0].bind_fails = True
+        a, b = on_rdma(hosts, 1, rails=["mlx5_1"])
+        pages.share(a, b, 8 * MIB)
+        for _ in range(2):
+            pages.move(a, b, 32 * KIB, 100)
+            a.until("rdma", "active", 1)
+        assert a.log().count("remote writes are stopped") == 1
+
+
+def test_a_region_that_cannot_be_pinned_still_works_and_the_log_has_the_cure(fabric, hosts):
+    limit_memlock(fabric, hosts, 8 * MIB)
+    a, b = on_rdma(hosts)
+    pages.share(a, b, 8 * MIB)
+    pages.move(a, b, 32 * KIB, 100)
+    assert "is not kept pinned" in b.log() and "ulimit -l" in b.log()
