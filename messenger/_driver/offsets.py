@@ -64,9 +64,9 @@ def _int64s(value: Any, name: str) -> tuple[bytes, bool]:
         plain = value.tolist() if hasattr(value, "tolist") else value
         is_one = not hasattr(plain, "__getitem__")
         numbers = [plain] if is_one else plain
-        if isinstance(numbers, str | bytes | bytearray | dict) or (
-            numbers and type(numbers[0]) is bool
-        ):
+        if isinstance(numbers, str | bytes | bytearray | dict):
+            raise TypeError
+        if numbers and type(numbers[0]) is bool:  # a mask, which would pass for offsets 0 and 1
             raise TypeError
         return array("q", numbers).tobytes(), is_one
     except OverflowError:

@@ -33,12 +33,10 @@ from .outputs import (
     Write,
 )
 from .states import ConnectionState, ReceiveState, SendState
-from .transfers import NOT_SHARED
 
 __all__ = [
     "CHANNEL_CLOSED",
     "CLOSED",
-    "NOT_SHARED",
     "REVOKED",
     "TARGET",
     "ChannelFinished",

@@ -31,7 +31,7 @@ MAX_OPEN_PARTS: Final = 256
 MAX_PIECES: Final = 2048
 """Of the shared memory, in one part."""
 
-NOT_SHARED = Reason(
+_NOT_SHARED = Reason(
     "no_access",
     "the region is not shared with this connection, or is no longer",
     "Keep the owner's `share` block open until the peer has finished.",
@@ -113,7 +113,7 @@ class TransferTable:
 
     def stop(self, number: int) -> None:
         if job := self._jobs.get(number):
-            self._stop_job(job, NOT_SHARED if isinstance(job, Share) else _CANCELLED)
+            self._stop_job(job, _NOT_SHARED if isinstance(job, Share) else _CANCELLED)
             self._start_parts()
 
     def rails_in_use(self, number: int) -> set[int]:
@@ -207,7 +207,7 @@ class TransferTable:
         except ValueError as error:
             raise ProtocolError(f"the peer asked for a malformed transfer: {error}") from None
         if share is None or pieces is None:
-            reason = _FORBIDDEN if share else NOT_SHARED
+            reason = _FORBIDDEN if share else _NOT_SHARED
             self._urgent.append(frame(no, TRANSFERS, number, reason.to_wire()))
             return None
         if not 0 < len(pieces) <= BLOCK or pieces.count() > MAX_PIECES:

@@ -33,10 +33,8 @@ def trace(lab, *functions):
         printf '{probes}' > kprobe_events; echo 1 > events/kprobes/enable""")
 
     def count(name):
-        return [
-            int(hits)
-            for hits in lab.sh(f"awk '$1 == \"{name}\" {{ print $2 }}' {TRACING}/kprobe_profile")
-        ]
+        script = f"awk '$1 == \"{name}\" {{ print $2 }}' {TRACING}/kprobe_profile"
+        return [int(hits) for hits in lab.sh(script)]
 
     return count
 

@@ -23,6 +23,7 @@ from messenger.protocols.connection import (
 )
 from messenger.protocols.errors import Reason
 from messenger.protocols.frames import RAW
+from messenger.protocols.transport import Traits
 from messenger.transports.traits import RDMA
 
 from ..support import MIB, noise
@@ -162,6 +163,18 @@ def test_a_lent_buffer_is_copied_only_after_its_loan_has_been_taken_back():
         end.core.add_rail(2, RDMA, 1, 0, rtt=0.001)
     settle(a, b)
     assert b.received(1) == [data]
+
+
+PIGEON = Traits(
+    name="pigeon",
+    rank=0,
+    needs_checksum=True,
+    remote_write=False,
+    patience=5.0,
+    min_chunk=96 << 10,
+    negotiated=True,
+    lingers=False,
+)
 
 
 def test_a_new_transport_is_used_as_it_describes_itself():

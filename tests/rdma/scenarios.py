@@ -514,9 +514,8 @@ async def an_old_kernel_pins_only_whole_pages():
 async def a_forked_child_cannot_touch_the_links():
     async with open_bench() as bench:
         links = await bench.connect()
-        loan = await lend(
-            links[0], region := pin(links[0], buffer := bytearray(KIB), writable=True), buffer
-        )
+        region = pin(links[0], buffer := bytearray(KIB), writable=True)
+        loan = await lend(links[0], region, buffer)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(receive_exactly, links[0], 1)
             await trio.testing.wait_all_tasks_blocked()
