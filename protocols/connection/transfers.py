@@ -232,17 +232,15 @@ class TransferTable:
 
     def _on_stopped(self, part: Part, reason: Reason) -> None:
         """A sink has had RESET, or a source STOP."""
-        if part.block and not part.block.missing:
-            return  # it has crossed, and DONE is about to go
         if isinstance(part.job, Transfer):
             part.job.failure = part.job.failure or reason
-        if part.block:
+        if part.block:  # even if it is whole: the peer has forgotten it, and may be writing anew
             part.stopped = reason
             self._forget(part)
             self._reassembly.close_part(part.block)
             self._release_unless_lent(part)
         else:
-            self._stop_part(part, reason)
+            self._stop_part(part, _CANCELLED)  # the peer knows its own reason, which may be long
         if isinstance(part.job, Transfer):
             self._stop_job(part.job, reason)
 
@@ -252,7 +250,7 @@ class TransferTable:
         """A part's block is not lent, and is whole or has just been taken back."""
         if (part := self._landing.get(block)) is None:
             return
-        if not block.missing:
+        if not block.missing and not part.stopped:
             self._forget(part)
             self._urgent.append(frame(frames.DONE, TRANSFERS, part.number))
         if part.stopped or not block.missing:

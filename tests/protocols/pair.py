@@ -1,8 +1,9 @@
 """Cores and handshakes joined back to back, with no trio."""
 
+from array import array
 from dataclasses import replace
 
-from messenger._pieces import Pieces
+from messenger._pieces import Pieces, select
 from messenger.protocols.connection import (
     TARGET,
     ConnectionCore,
@@ -31,6 +32,13 @@ def wire_bytes(parts):
     return b"".join([*parts, last])
 
 
+def pieces(memory, *runs):
+    """Those at each (offset, size). With no memory, they are the peer's."""
+    offsets, sizes = (array("q", each).tobytes() for each in zip(*runs, strict=True))
+    view = None if memory is None else memoryview(memory)
+    return select(view, 1 << 40 if view is None else len(view), offsets, sizes)
+
+
 class End:
     """A core with one rail, and the least that a driver must do. It never writes remotely."""
 
@@ -40,6 +48,8 @@ class End:
         ciphers = (Cipher(bytes(32)), Cipher(bytes(32))) if kind == "cipher" else None
         self.core.add_rail(1, (TRANSPORTS | FAST)[kind], 1, 0, ciphers=ciphers, rtt=rtt)
         self.rail, self.events, self.lent, self.writes = 1, [], [], []
+        self.slow_loans = None
+        """If it is a list, loans that have ended wait there for the test to return them."""
 
     def handle_events(self):
         for event in iter(self.core.next_event, None):
@@ -48,6 +58,8 @@ class End:
                 self.lent.append(event.block)
                 self.core.lend(event.block, TARGET.pack(4096, 7, len(event.pieces)))
                 self.events[-1] = replace(event, pieces=None)  # which hold the memory
+            elif isinstance(event, LoanEnded) and self.slow_loans is not None:
+                self.slow_loans.append(event.block)
             elif isinstance(event, LoanEnded):
                 self.core.on_loan_returned(event.block)
             elif isinstance(event, SourceReleased):
