@@ -1,19 +1,18 @@
 """A state machine over two real messengers: once, whole, in order, bounded, and live."""
 
-import queue
-import threading
+from contextlib import asynccontextmanager
 
-import outcome
 import pytest
 import trio
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import invariant, rule, run_state_machine_as_test
 
 from messenger.protocols.connection import core, inbound, sequence
 from messenger.protocols.frames import OVERHEAD
 from messenger.testing import Fabric
 
+from .machines import CHECKPOINTS, FAULTS, SteppedMachine, cancel_after
 from .support import KIB, connected, noise, rails
 
 pytestmark = pytest.mark.hypothesis
@@ -21,55 +20,34 @@ WINDOW = 400 * KIB
 SIZES = st.sampled_from([0, 100, 60 * KIB, 300 * KIB, 2 * WINDOW])
 FLOWS = st.integers(0, 3)  # two channels, each way
 CARDS = st.tuples(st.sampled_from("ab"), st.integers(0, 1))
-CHECKPOINTS = st.none() | st.integers(0, 12)
 
 
 def halves(channel):
     return channel._core._held[channel._end.number]
 
 
-class Delivery(RuleBasedStateMachine):
-    """trio runs in a thread, in step with the rules. Between them its clock stands still."""
-
+class Delivery(SteppedMachine):
     def __init__(self):
         super().__init__()
-        self.fabric = Fabric(networks=["tcp", "rdma"], bandwidth=50e6)
         self.expected = [[] for _ in range(4)]
         self.numbered = 0
-        self._jobs, self._results = queue.Queue(), queue.Queue()
-        self._thread = threading.Thread(target=self.fabric.run, args=[self._serve], daemon=True)
-        self._thread.start()
-        self.run(trio.sleep, 0.1)
+        self.begin(Fabric(networks=["tcp", "rdma"], bandwidth=50e6), self._connect())
 
-    async def _serve(self):
-        with trio.CancelScope() as scope:
-            async with connected(self.fabric, window=WINDOW, reconnect_timeout=1e6) as link:
-                p, q = await link.ba.open_channel("second"), await link.ab.accept_channel()
-                self.link, self.ends = link, [(link.x, link.y), (link.y, link.x), (p, q), (q, p)]
-                while job := self._jobs.get():
-                    self._results.put(await outcome.acapture(*job))
-                scope.cancel()
-
-    def run(self, *job):
-        self._jobs.put(job)
-        return self._results.get().unwrap()
+    @asynccontextmanager
+    async def _connect(self):
+        async with connected(self.fabric, window=WINDOW, reconnect_timeout=1e6) as link:
+            p, q = await link.ba.open_channel("second"), await link.ab.accept_channel()
+            self.link, self.ends = link, [(link.x, link.y), (link.y, link.x), (p, q), (q, p)]
+            yield
 
     def attempt(self, checkpoints, call, *args):
         """Give up after that many turns of the scheduler, or else after a moment."""
         done = []
 
-        async def cancel(scope):
-            for _ in range(checkpoints):
-                await trio.lowlevel.checkpoint()
-            scope.cancel()
-
         async def main():
             async with trio.open_nursery() as nursery:
                 with trio.move_on_after(0.03) as scope:
-                    if checkpoints == 0:
-                        scope.cancel()
-                    elif checkpoints:
-                        nursery.start_soon(cancel, scope)
+                    cancel_after(checkpoints, scope.cancel, nursery)
                     done.append(await call(*args))
 
         self.run(main)
@@ -102,15 +80,9 @@ class Delivery(RuleBasedStateMachine):
         same = self.expected[flow] and message == self.expected[flow].pop(0)
         assert same, "a message was repeated, damaged or out of order"
 
-    @rule(
-        card=CARDS, kind=st.sampled_from(["cut", "stall", "reset", "corrupt", "in", "out", "heal"])
-    )
+    @rule(card=CARDS, kind=FAULTS)
     def fault(self, card, kind):
-        async def inflict():
-            target = self.fabric.host(card[0]).cards[card[1]]
-            target.blackhole(kind) if kind in ("in", "out") else getattr(target, kind)()
-
-        self.run(inflict)
+        self.inflict(card, kind)
 
     @rule(seconds=st.sampled_from([0.001, 0.3, 1.5, 4]))
     def wait(self, seconds):
@@ -137,11 +109,7 @@ class Delivery(RuleBasedStateMachine):
                 self.check(flow, await receiver.receive())
 
     def teardown(self):
-        try:
-            self.run(self._heal_and_drain)
-        finally:
-            self._jobs.put(None)
-            self._thread.join()
+        self.finish(self._heal_and_drain)
 
 
 def explore(**options):

@@ -22,7 +22,7 @@ cdef class RegionTable:
     cdef public list domains
     cdef object _runtime, _tags
     cdef core.ConnectionCore _core
-    cdef dict[object, _Use] _loans, _sources
+    cdef public dict[object, _Use] _loans, _sources
     cdef dict[object, _ZeroCopySend] _sends
 
     cdef _Use _use(self, RailDriver rail, Pieces pieces, Py_ssize_t least, writable)

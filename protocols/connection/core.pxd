@@ -30,7 +30,7 @@ cdef class ConnectionCore:
     cdef PushPolicy _push
     cdef SentSegments _sent
     cdef Scheduler _scheduler
-    cdef ChannelTable _channels
+    cdef public ChannelTable _channels
     cdef dict[Rail, object] _signals
     cdef list _last_records
     cdef object _timeouts, _scratch, _features, _unserved_since, _last_loss
