@@ -264,6 +264,8 @@ class TransferTable:
 
     def clear(self) -> None:
         """The connection has ended, and with it every job."""
+        for job in self._jobs.values():
+            job.parts.clear()  # which point back at it, and would hold its memory in a cycle
         for held in self._jobs, self._shares, self._waiting, self._ours, self._theirs:
             held.clear()
         for more in self._landing, self._writing, self._outbound.uncut:

@@ -23,6 +23,9 @@ def changed(value, random):
     elif isinstance(value, dict) and value and random.random() < 0.9:
         key = random.choice(list(value))
         value[key] = changed(value[key], random)
+    elif isinstance(value, bytes) and len(value) >= 8 and random.random() < 0.9:
+        at = 8 * random.randrange(len(value) // 8)  # a word of some pieces or targets
+        return value[:at] + random.choice(EDGES).to_bytes(8, "little") + value[at + 8 :]
     else:
         return random.choice(VALUES)
     return value
@@ -39,7 +42,7 @@ def changed_segment(body, random):
     while cursor.advance():
         found.append([cursor.kind, cursor.channel % 2**64, cursor.payload()])
     if not found or random.random() < 0.2:
-        found.append([random.randrange(frames.PULL + 1), random.randint(1, 2), b"\x91\x01"])
+        found.append([random.randrange(frames.WRITE + 1), random.randint(0, 2), b"\x91\x01"])
     frame = random.choice(found)
     if random.random() < 0.1:
         frame[1] = random.choice(EDGES)

@@ -20,8 +20,9 @@ from messenger.protocols import control, features, frames, rpc
 from messenger.protocols.connection import ChannelOpened, Ended, Release
 from messenger.protocols.errors import ProtocolError, Reason
 from messenger.protocols.records import Cipher
+from messenger.protocols.shares import ShareHandle
 
-from ..protocols.pair import HELLO, TRANSPORTS, WINDOW, End
+from ..protocols.pair import HELLO, TRANSPORTS, WINDOW, End, pieces
 from ..protocols.test_control import MESSAGES
 
 KINDS = list(TRANSPORTS)
@@ -31,7 +32,9 @@ OTHER_RAIL, HELD_BACK, DAMAGED, UNSEALED, NO_RECORD = 1, 2, 4, 8, 16  # manners
 LARGEST = WINDOW + frames.UNIT
 ZEROS, BUFFER = bytes(LARGEST), memoryview(bytearray(1 << 24))
 REASON = Reason("code", "detail", "remedy")
-CODEC = Codec(replace(HELLO, features=features.ALL, max_depth=8, max_elements=64))
+CODEC = Codec(replace(HELLO, features=features.ALL, max_depth=8, max_elements=64), lambda h: h)
+TOKEN, POOL = b"token", 2 * frames.UNIT  # enough to be lent
+GUARD = b"\xa5" * 64  # on each side of the pool
 
 
 class User(End):
@@ -41,9 +44,12 @@ class User(End):
         self.kind = KINDS[terms % len(KINDS)]
         super().__init__(bool(terms & DIALLER), self.kind, features.ALL if terms & FEATURES else 0)
         self.channel, self.now, self.rails, self.messages = None, 0.0, 1, 0
+        self.memory, self.jobs = bytearray(GUARD + bytes(POOL) + GUARD), []
+        self.pool = memoryview(self.memory)[len(GUARD) : -len(GUARD)]
+        self.may_share = bool(terms & FEATURES)
 
     def act(self, action):
-        if self.channel or action in (User.open, User.add_rail, User.wait):
+        if self.channel or action in (User.open, User.add_rail, User.wait, *JOBS):
             action(self)
         return self.output()
 
@@ -105,6 +111,36 @@ class User(End):
     def reset(self):
         self.core.close_channel(self.channel, REASON)
 
+    def share(self):
+        if self.may_share and not self.core.reason:
+            token = TOKEN + bytes([len(self.jobs) % 256])
+            self.jobs.append(self.core.share(token, self.pool, "rw"))
+
+    def transfer(self, runs, read):
+        if self.may_share and not self.core.reason:
+            here, there = pieces(self.pool, *runs), pieces(None, *runs)
+            self.jobs.append(self.core.transfer(TOKEN + b"\0", here, there, read=read))
+
+    def read_small(self):
+        self.transfer([(POOL - 9, 9), (0, 1)], True)
+
+    def read_large(self):
+        self.transfer([(0, POOL)], True)
+
+    def write_small(self):
+        self.transfer([(POOL - 9, 9), (0, 1)], False)
+
+    def write_large(self):
+        self.transfer([(0, POOL)], False)
+
+    def stop_job(self):
+        if self.jobs:
+            self.core.stop_job(self.jobs[-1], self.now, force=False)
+
+    def force_job(self):
+        if self.jobs:
+            self.core.stop_job(self.jobs.pop(), self.now, force=True)
+
     def add_rail(self):
         if self.rails == 1 and not self.core.reason:
             self.rails = 2
@@ -129,9 +165,11 @@ SENDS = [
     *(User.send_small, User.send_batch, User.send_whole),
     *(User.send_large, User.send_parts, User.send_oversize),
 ]
+TRANSFERS = [User.read_small, User.read_large, User.write_small, User.write_large]
+JOBS = [User.share, *TRANSFERS, User.stop_job, User.force_job]
 ACTIONS = [
     *(User.idle, User.open, *SENDS, User.receive, User.receive_into, User.release),
-    *(User.end, User.close, User.reset, User.add_rail, User.wait),
+    *(User.end, User.close, User.reset, User.add_rail, User.wait, *JOBS),
 ]
 
 
@@ -172,6 +210,7 @@ def run_connection(terms, data):
             user.output()
     user.core.end(REASON, user.now)
     assert user.seen(Ended) and not user.act(User.receive)
+    assert user.memory.startswith(GUARD) and user.memory.endswith(GUARD), "a write strayed"
     return user
 
 
@@ -224,6 +263,9 @@ def scripts():
         into = User.receive_into
         yield [(idle, User.open), (into, send), (into, idle), (into, send), (User.release, idle)]
     yield [(idle, User.open), (User.close, User.send_large), (User.wait, User.wait)]
+    for transfer in TRANSFERS:
+        yield [(User.share, idle), (idle, transfer), (User.stop_job, idle), (idle, transfer)]
+        yield [(idle, User.share), (transfer, idle), (transfer, User.stop_job)]
     for _, message, _ in MESSAGES:
         yield [(idle, idle), (idle, idle), (idle, User.open), (idle, _sending(message))]
     yield [(idle, User.open), (idle, _sending(control.RailStalled(1)))]
@@ -241,6 +283,7 @@ def seeds():
     values = [
         ["method", [1, -1.5, None, "é", b"bin", 2**63], {"key": {(1, 2): True}}],
         [msgpack.ExtType(127, b"\1\0\1"), msgpack.ExtType(127, b"\0x"), msgpack.Timestamp(1, 1)],
+        msgpack.ExtType(127, ShareHandle(bytes(16), POOL, "rw").to_wire()),
     ]
     envelopes = [
         rpc.REQUEST.pack(rpc.CALL, 1, 0.5) + b"\x90",

@@ -1,5 +1,7 @@
 from random import Random
 
+from messenger.protocols.connection import JobEnded
+
 from . import mutation, target
 
 
@@ -17,3 +19,12 @@ def test_a_seed_gets_its_messages_past_every_seal():
         seed = target.conversation(kind | target.FEATURES, script)
         user = target.run_connection(seed[0], seed[1:])
         assert user.core.reason == target.REASON and user.messages == 7
+
+
+def test_a_seed_completes_its_transfers():
+    idle = target.User.idle
+    for kind in range(len(target.KINDS)):
+        script = [(idle, target.User.share), *[(transfer, idle) for transfer in target.TRANSFERS]]
+        seed = target.conversation(kind | target.FEATURES, script)
+        user = target.run_connection(seed[0], seed[1:])
+        assert [ended.failure for ended in user.seen(JobEnded)] == [None] * 4

@@ -3,6 +3,7 @@
 import struct
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 
 import msgpack
 import pytest
@@ -12,27 +13,31 @@ from hypothesis import strategies as st
 import messenger
 from messenger._bytes import check_msgpack, frame_head
 from messenger._driver.codec import Codec
-from messenger.protocols import frames, records
+from messenger._pieces import address_of, unpack_pieces
+from messenger.protocols import features, frames, records
 from messenger.protocols.connection import (
     ChannelFinished,
     ChannelOpened,
     Ended,
+    JobEnded,
     LoanEnded,
     MessageReleased,
     RailDropped,
     ReceiveState,
     SendState,
     SourceReleased,
+    transfers,
 )
 from messenger.protocols.connection.channels import ChannelTable
 from messenger.protocols.connection.inbound import Inbound, Incoming
 from messenger.protocols.connection.outbound import Outbound
 from messenger.protocols.connection.reassembly import Reassembly
 from messenger.protocols.errors import ProtocolError, Reason
+from messenger.protocols.shares import MARK
 from messenger.testing import strategies
 
 from ..support import is_released, noise
-from .pair import HELLO, SEALS, TRANSPORTS, WINDOW, End, settle
+from .pair import HELLO, SEALS, TRANSPORTS, WINDOW, End, pieces, settle
 
 NUMBERS = st.integers(0, 5) | st.integers(0, 2**64 - 1)
 VALUES = st.recursive(
@@ -225,6 +230,183 @@ def test_any_records(state, some):
 def test_mutated_and_arbitrary_bytes(state, seal, data):
     a, b = ends_in(state, seal)
     survives(b, data.draw(mutations(a.output()) | st.binary(max_size=200)))
+
+
+AREA = 2 * frames.UNIT  # enough to be lent
+# Each area is filled with its letter, and "." is no part of any. "x" is a share that has ended.
+AREAS = b".r.w.b.x.i.o."
+SHARES = {b"r": "r", b"w": "w", b"b": "rw", b"x": "rw"}
+MAY_CHANGE, MAY_LEAVE = b"wbi", b"rbo!"  # the peer writes only "!"
+
+
+def in_transfers(kind):
+    """A listener with shares, and with parts 2 and 4, which read into "i" and write from "o"."""
+    b = End(False, kind, features.ALL)
+    b.source = bytearray(b"".join(bytes([letter]) * AREA for letter in AREAS))
+
+    def area(letter):
+        return memoryview(b.source)[AREAS.index(letter) * AREA :][:AREA]
+
+    b.jobs = [b.core.share(token, area(token), access) for token, access in SHARES.items()]
+    b.core.stop_job(b.jobs[-1], 0, force=False)
+    for letter in b"i", b"o":
+        here, there = pieces(area(letter), (0, AREA)), pieces(None, (0, AREA))
+        b.jobs.append(b.core.transfer(b"theirs", here, there, read=letter == b"i"))
+    b.output()
+    return b
+
+
+def mostly(likely, unlikely):
+    """Most frames must be sound, or few stories would get past their first."""
+    return st.integers(0, 15).flatmap(lambda n: unlikely if n == 15 else likely)
+
+
+def packed(layout, *fields):
+    return st.tuples(*fields).map(lambda values: struct.pack(layout, *values))
+
+
+EDGES = mostly(st.sampled_from([0, 1, AREA, AREA - 1, AREA + 1]), NUMBERS | st.just(2**63 - 1))
+RUNS = st.sampled_from([(0, AREA), (AREA - 1, 1), (1, AREA)]) | st.tuples(EDGES, EDGES)
+PIECES = mostly(
+    st.lists(RUNS.map(lambda run: struct.pack("<QQ", *run)), min_size=1, max_size=2).map(b"".join),
+    st.binary(max_size=20) | st.just(struct.pack("<QQ", 0, AREA) * 65),
+)
+TARGETS = packed("<QII", NUMBERS, st.just(7), st.just(AREA) | st.integers(0, 2**32 - 1))
+LOANS = mostly(st.just([]), st.lists(st.tuples(NUMBERS, TARGETS) | VALUES, max_size=2))
+PARTS, BLOCKS = mostly(st.integers(1, 5), NUMBERS), mostly(st.integers(1, 3), NUMBERS)
+TOKENS, REASONS = st.sampled_from([*SHARES, b"?"]), mostly(st.just(["code", "why", ""]), VALUES)
+NEW = mostly(st.none(), NUMBERS)  # None is the peer's next part
+TRANSFER_STEPS = mostly(
+    st.one_of(
+        st.tuples(st.just(frames.READ), BLOCKS, NEW, LOANS, TOKENS, PIECES),
+        st.tuples(st.just(frames.WRITE), NEW, TOKENS, PIECES),
+        st.tuples(st.just("chunk"), BLOCKS, st.sampled_from([(0, AREA), (1, AREA // 2), (0, 1)])),
+        st.tuples(st.just(frames.GRANT), BLOCKS, mostly(st.just(4), PARTS), LOANS),
+        st.tuples(st.sampled_from([frames.DONE, frames.STOP, frames.RESET]), PARTS, REASONS),
+        st.tuples(st.just("placed"), BLOCKS, st.tuples(st.integers(0, 2), EDGES)),
+        st.tuples(st.just("stop"), st.integers(0, 5), st.booleans()),
+    ),
+    st.tuples(st.integers(0, 17), VALUES, VALUES, VALUES, VALUES, VALUES).flatmap(
+        lambda step: st.integers(1, 6).map(lambda count: step[:count])
+    ),
+)
+
+
+def take_step(b, step, part):
+    match step:
+        case "stop", job, force:
+            b.core.stop_job(b.jobs[job], 0, force=force)
+        case "chunk", block, (unit, size):
+            b.feed(record(b, records.CHUNK, block, b"!" * size, unit))
+        case "placed", block, (unit, size):
+            b.feed(record(b, records.PLACED, block, struct.pack("<I", size % 2**32), unit))
+        case kind, *fields:
+            fields = [part if field is None else field for field in fields]
+            b.feed(next_segment(b, frames.frame(kind, frames.TRANSFERS, *fields)))
+
+
+def chunks_in(data):
+    while data:
+        kind, _, size = struct.unpack_from("<HHI", data)
+        if kind == records.CHUNK:
+            yield data[32 : 32 + size]
+        data = data[32 + size :]
+
+
+def fuzz_transfers(**options):
+    @settings(max_examples=300, **options)
+    @given(st.sampled_from(["writable", "plain"]), st.lists(TRANSFER_STEPS, min_size=3, max_size=8))
+    def run(kind, steps):
+        b = in_transfers(kind)
+        with suppress(ProtocolError):
+            for number, step in enumerate(steps):
+                if b.core.rail_statuses():
+                    take_step(b, step, 2 * number + 1)
+                for chunk in chunks_in(b.output()):
+                    assert not chunk.translate(None, MAY_LEAVE), "what is not shared was read"
+        for number, letter in enumerate(AREAS):
+            is_same = b.source.count(letter, number * AREA, (number + 1) * AREA) == AREA
+            assert is_same or letter in MAY_CHANGE, "what is not shared was written"
+        assert Counter(each.job for each in b.seen(JobEnded)) <= Counter(b.jobs)
+        survives(b, b"")
+
+    run()
+
+
+@pytest.mark.hypothesis
+def test_any_transfer_frames():
+    fuzz_transfers()
+
+
+def overrun(memory, where):
+    """As if each share were a byte longer."""
+    whole = memoryview(memory.obj)
+    return unpack_pieces(whole[address_of(memory) - address_of(whole) :][: AREA + 1], where)
+
+
+def share_all(self, token, memory, access, share=transfers.TransferTable.share):
+    return share(self, token, memory, "rw")
+
+
+@pytest.mark.hypothesis
+@pytest.mark.parametrize(
+    ("owner", "name", "sabotage"),
+    [(transfers, "unpack_pieces", overrun), (transfers.TransferTable, "share", share_all)],
+    ids=["bounds", "access"],
+)
+def test_the_checks_of_transfers_can_fail(monkeypatch, owner, name, sabotage):
+    monkeypatch.setattr(owner, name, sabotage)
+    with pytest.raises(AssertionError, match="not shared"):
+        fuzz_transfers(phases=[Phase.generate], report_multiple_bugs=False)
+
+
+ONE_BYTE = struct.pack("<QQ", 0, 1)
+
+
+def ask(kind, part, where=ONE_BYTE, loans=()):
+    fields = (1, part, loans) if kind == frames.READ else (part,)
+    return frames.frame(kind, frames.TRANSFERS, *fields, b"b", where)
+
+
+def on_transfers(kind, *fields):
+    return frames.frame(kind, frames.TRANSFERS, *fields)
+
+
+MALFORMED = {
+    "our own number": (ask(frames.READ, 6), "out of turn"),
+    "a number in use": (ask(frames.WRITE, 1) * 2, "out of turn"),
+    "too many": (b"".join(ask(frames.WRITE, n) for n in range(1, 514, 2)), "too many"),
+    "half a piece": (ask(frames.WRITE, 1, bytes(8)), "cut short"),
+    "no bytes": (ask(frames.WRITE, 1, bytes(16)), "over the limit"),
+    "too large": (ask(frames.READ, 1, struct.pack("<QQ", 0, AREA) * 65), "over the limit"),
+    "too many pieces": (ask(frames.READ, 1, ONE_BYTE * 2049), "over the limit"),
+    "a loan of another size": (ask(frames.READ, 1, loans=[[1, bytes(16)]]), "malformed loan"),
+    "two grants": (on_transfers(frames.GRANT, 1, 4, []) * 2, "not announced"),
+    "a grant for a read": (on_transfers(frames.GRANT, 1, 2, []), "direction"),
+    "done before it is sent": (on_transfers(frames.DONE, 4), "not sent"),
+    "a channel's frame": (on_transfers(frames.EOF), "malformed frame"),
+}
+
+
+@pytest.mark.parametrize("name", MALFORMED)
+def test_a_malformed_transfer_is_refused(name):
+    b, (body, complaint) = in_transfers("writable"), MALFORMED[name]
+    with pytest.raises(ProtocolError, match=complaint):
+        b.feed(next_segment(b, body))
+
+
+def test_transfers_are_refused_unless_both_ends_have_them():
+    _, b = ends_in("open")
+    with pytest.raises(ProtocolError, match="channel 0"):
+        b.feed(next_segment(b, ask(frames.READ, 1)))
+
+
+@given(st.binary(max_size=30) | packed("<16xQB", NUMBERS, st.integers(0, 3)))
+def test_any_handle_is_sound_or_a_decode_error(fields):
+    codec = Codec(replace(HELLO, features=features.ALL), lambda handle: handle)
+    with suppress(messenger.DecodeError):
+        handle = codec.decode([msgpack.packb(msgpack.ExtType(127, MARK + fields))])
+        assert (MARK + fields).startswith(handle.to_wire()) and handle.size < frames.MAX_COUNT
 
 
 @pytest.mark.parametrize("seal", ["checksum", "cipher"])
