@@ -130,6 +130,23 @@ async def values(m, address):
     return {"encrypted": encrypted, "end": await finish(connection, channel, dialler=bool(address))}
 
 
+async def memory(m, address):
+    """Release 1 cannot share memory. A later one says so, and the connection goes on."""
+    connection, channel = await open_pair(m, address)
+    if hasattr(connection, "share"):
+        with m.register(bytearray(MIB)) as region:
+            try:
+                async with connection.share(region, "rw"):
+                    await channel.send("it was shared")
+            except messenger.MessengerError as error:
+                await channel.send(str(error))
+    else:
+        assert await channel.receive() == f"{m.name!r} is too old to share memory. Upgrade it."
+    await exchange(channel)
+    seen = {"encrypted": connection.statistics().encrypted}
+    return seen | {"end": await finish(connection, channel, dialler=bool(address))}
+
+
 async def rails(m, address):
     """On two RDMA rails. Each end drains one in turn, and the other must see that."""
 

@@ -17,6 +17,7 @@ HERE = Path(messenger.__file__).parents[1]
 EXPECTED = {
     "channels": ({"end": "closed"}, {"end": "closed"}),
     "values": ({"end": "closed"}, {"end": "closed"}),
+    "memory": ({"end": "closed"}, {"end": "closed"}),
     "calls": ({"end": "closed"}, {"raised": ["KeyError", "'missing'"]}),
     "daemons": ({"in_order": True}, {"in_order": True}),
 }
