@@ -452,6 +452,30 @@ async def test_the_end_of_the_connection_ends_its_transfers(fabric):
         assert is_released(theirs) and is_released(ours)
 
 
+@pytest.mark.parametrize("transport", ["tcp", "windows"])
+@pytest.mark.parametrize("call", ["read", "write"])
+@pytest.mark.parametrize(
+    ("closer", "kind"), [("ab", messenger.ClosedError), ("ba", messenger.ChannelBroken)]
+)
+@simulated(bandwidth=100e6)
+async def test_a_close_does_not_wait_for_a_transfer(fabric, transport, call, closer, kind):
+    theirs, ours = bytearray(b"t" * 24 * MIB), bytearray(b"o" * 24 * MIB)
+
+    async def transfer():
+        with pytest.raises(kind, match="closed"):
+            await getattr(remote, call)(region, 0, 0, len(ours))
+        ours[:] = b"!" * len(ours)
+
+    async with joined(fabric, transport) as link:
+        async with shared(link, theirs, ours) as (remote, region), trio.open_nursery() as nursery:
+            nursery.start_soon(transfer)
+            await trio.sleep(0.002)
+            await getattr(link, closer).aclose()
+        ended = bytes(theirs)
+        await trio.sleep(2)
+        assert theirs == ended and b"!" not in theirs and ours.count(b"!") == len(ours)
+
+
 @simulated
 async def test_a_handle_serves_one_connection_and_one_direction(fabric):
     async with joined(fabric) as link:

@@ -56,7 +56,6 @@ CALLS = ["write", "read"]
 SOON = [0, 60e-6, 120e-6, 0.001, 0.005, 0.02]  # the latency is 50 µs
 LATER = [0.001, 0.03, 0.3, 1.5, 4]
 MOMENTS = st.sampled_from(SOON)
-OTHER = {"a": "b", "b": "a"}
 
 
 def layout(shape, lane):
@@ -93,8 +92,8 @@ class Pool:
 class Memory(SteppedMachine):
     def __init__(self, transport, seed=0):
         super().__init__()
-        self.pools, self.known = [], {}  # all that there have been, and the latest that each knows
-        self.shared = {}
+        self.pools = []
+        self.shared, self.known = {}, {}  # each side's own pool, and the peer's latest that it has
         self.locks = {(side, lane): trio.Lock() for side in "ab" for lane in (0, 1)}
         self.cancels = {}
         self.poisoned, self.errors, self.outcomes = [], [], Counter()
@@ -270,32 +269,26 @@ class Memory(SteppedMachine):
             pool.check()
 
     async def _until_quiet(self):
-        with trio.move_on_after(40):
-            while not self.errors and (
-                self.busy or any(self.known[OTHER[s]].stop.is_set() for s in "ab")
-            ):
-                await trio.sleep(0.1)
-            return self.promises_hold()
+        for _ in range(400):
+            await trio.sleep(0.1)
+            if self.errors or not (self.busy or any(p.stop.is_set() for p in self.known.values())):
+                return self.promises_hold()
         raise AssertionError("it hangs")
 
     async def _heal_and_check(self):
         self.fabric.heal()
-        await trio.sleep(0.1)
         await self._until_quiet()
         done = self.outcomes["done"]
         for side in "ab":
-            await self._transfer_in_time(side, 0, "read", "pages", None)
+            self.busy += 1
+            self.spawn(self._take_turn, side, 0, "read", "pages", None)
+        await self._until_quiet()
         assert self.outcomes["done"] == done + 2
         await trio.sleep(3)  # for whatever is late
         self.promises_hold()
         assert all((words == POISON).all() for words in self.poisoned), "touched after its end"
         for _, connection, _ in self.ends.values():
             assert not leftovers(connection._driver), "something was left behind"
-
-    async def _transfer_in_time(self, *how):
-        with trio.move_on_after(40):
-            return await self._transfer(*how)
-        raise AssertionError("it hangs")
 
     def teardown(self):
         self.finish(self._heal_and_check)
