@@ -45,14 +45,11 @@ def choose(a, page, count):
     return a.random.sample(range(0, a.pool_size - page + 1, page), count)
 
 
-def move(a, b, page, count, meanwhile=lambda: None):
-    """Read so many pages and write as many, and check each. `meanwhile` runs during the read."""
+def move(a, b, page, count):
+    """Read so many pages and write as many, and check each."""
     for call in "read", "write":
         there, here = choose(a, page, count), choose(a, page, count)
         source, target = ((b, there), (a, here))[:: 1 if call == "read" else -1]
         expected = source[0].apply(checksums, source[1], page)
-        a.job.send(("apply", (transfer, call, there, here, page), {}))
-        if call == "read":
-            meanwhile()
-        assert a.job.receive() is None
+        a.apply(transfer, call, there, here, page)
         assert target[0].apply(checksums, target[1], page) == expected

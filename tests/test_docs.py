@@ -78,6 +78,12 @@ def test_the_demo_shows_both_ends_rails(tmp_path):
     assert done.stdout.count("is active") == done.stdout.count("why:") == 2
 
 
+def test_the_kv_cache_example_fills_the_pages_that_it_names(tmp_path):
+    done = python(ROOT / "examples/kv_cache.py", cwd=tmp_path)
+    expected = ["page 7 holds [202.]", "page 93 holds [303.]", "page 400 holds [101.]"]
+    assert done.stdout.splitlines() == expected, done.stderr
+
+
 @pytest.mark.slow
 def test_the_fuzzer_finds_the_planted_bug_and_tells_a_short_story(tmp_path):
     example = ROOT / "examples/fuzz_replication.py"

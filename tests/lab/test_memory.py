@@ -1,8 +1,10 @@
 """Reading and writing the peer's memory on real verbs."""
 
+import time
 import zlib
 
 import trio
+from pyroute2 import IPRoute
 
 import messenger
 from messenger._pieces import all_of
@@ -11,6 +13,7 @@ from messenger.transports.rdma._link import RdmaLink
 from .. import conformance, pages
 from ..puppet import pair
 from ..support import KIB, MIB
+from . import guest
 
 MANAGEMENT = "192.0.2.2"
 PAGE, POOL = 32 * KIB, 24 * MIB
@@ -39,6 +42,21 @@ def trace(lab, *functions):
     return count
 
 
+def cut_after(size):
+    """Once so much has arrived. Gives the count of bytes before and after."""
+
+    def arrived():
+        return sum(guest.counters(f"net/eth{n}/statistics/rx_bytes")["rx_bytes"] for n in (1, 2))
+
+    with IPRoute() as route:
+        (index,) = route.link_lookup(ifname="eth1")
+        guest.send(began := arrived())
+        while arrived() < began + size:
+            time.sleep(0.01)  # a card raises no event
+        route.link("set", index=index, state="down")
+    return arrived()
+
+
 def test_pages_cross_two_vlans_with_no_registration_and_outlive_a_cut(lab):
     lab.fabric("vlans")
     count = trace(lab, "rxe_reg_user_mr", "rxe_bind_mw")
@@ -57,18 +75,10 @@ def test_pages_cross_two_vlans_with_no_registration_and_outlive_a_cut(lab):
     at_reader, at_owner = (x - y for x, y in zip(count("rxe_bind_mw"), binds, strict=True))
     assert at_reader > 350 and at_owner == 3  # a window for each page that is read, or each block
 
-    def cut():
-        lab.a.sh("""packets() { cat /sys/class/net/eth1/statistics/rx_packets; }; first=$(packets)
-            until [ $(packets) -gt $((first + 100)) ]; do :; done; ip link set eth1 down""")
-        cut_at.append(a_bytes())
-
-    def a_bytes():
-        return sum(lab.a.netdev_counters(card)["rx_bytes"] for card in ("eth1", "eth2"))
-
-    cut_at = []
-    began = a_bytes()
-    pages.move(a, b, PAGE, 768, meanwhile=cut)
-    assert cut_at[0] - began < POOL, "the batch had ended before the cut"
+    cutter = lab.a.start(cut_after, 4 * MIB)
+    began = cutter.receive()
+    pages.move(a, b, PAGE, 768)
+    assert cutter.result() - began < POOL, "the batch had ended before the cut"
     assert [rail.vlan for rail in a.rails("rdma", "active")] == [200]
 
 
