@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from .puppet import Process
 
 MANAGEMENT = "192.0.2.2"
-SUBNETS = ["192.0.2", "198.51.100", "203.0.113"]
+SUBNETS = ["192.0.2", "198.51.100", "203.0.113", *(f"198.18.{n}" for n in range(3, 17))]
 
 
 def available():
@@ -42,18 +42,18 @@ class Namespace(Process):
 
 
 @contextmanager
-def two_hosts():
-    """Cards eth0 to eth2 are in `SUBNETS`. Host a is .1 and host b is .2."""
+def two_hosts(count=3):
+    """So many cards, from eth0, are in `SUBNETS`. Host a is .1 and host b is .2."""
     hosts = [Namespace(f"messenger-{name}-{uuid.uuid4().hex[:8]}") for name in "ab"]
     try:
         for host in hosts:
             subprocess.run(["ip", "netns", "add", host.name], check=True)
-        for n in range(len(SUBNETS)):
+        for n in range(count):
             hosts[0].sh(f"ip link add eth{n} type veth peer name eth{n} netns {hosts[1].name}")
         for number, host in enumerate(hosts, 1):
             cards = (
                 f"ip addr add {subnet}.{number}/24 dev eth{n}; ip link set eth{n} up"
-                for n, subnet in enumerate(SUBNETS)
+                for n, subnet in enumerate(SUBNETS[:count])
             )
             host.sh("; ".join(["ip link set lo up", *cards]))
         yield hosts

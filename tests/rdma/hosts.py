@@ -1,4 +1,4 @@
-"""Two network namespaces whose cards eth1 and eth2 have RDMA devices on the stand-in."""
+"""Two network namespaces whose cards from eth1 on have RDMA devices on the stand-in."""
 
 from contextlib import contextmanager
 
@@ -6,11 +6,13 @@ from ..namespaces import SUBNETS, two_hosts
 
 
 @contextmanager
-def hosts_with_cards(fabric, *, infiniband=False, sanitize=False, **options):
-    with two_hosts() as hosts:
+def hosts_with_cards(fabric, *, count=2, infiniband=False, sanitize=False, **options):
+    with two_hosts(1 + count) as hosts:
         for number, (name, host) in enumerate(zip("ab", hosts, strict=True), 1):
             host.env = fabric.environment(name, sanitize=sanitize)
-            host.cards = [fabric.add_card(name, f"mlx5_{n}", **options) for n in (1, 2)]
+            host.cards = [
+                fabric.add_card(name, f"mlx5_{n}", **options) for n in range(1, 1 + count)
+            ]
             for n, card in enumerate(host.cards, 1):
                 if infiniband:
                     gid, lid = f"fe80::2:c903:{n}:{number}", 10 * n + number
