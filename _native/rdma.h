@@ -93,7 +93,7 @@ int msgr_link_set_peer(struct msgr_link *link, uint32_t slots, uint32_t slot_siz
 /* RoCE and InfiniBand. Blocks. */
 int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path);
 /* If it has a loan or an unfinished ticket, stops it, so that the card touches no pin for it. */
-void msgr_link_withdraw(struct msgr_link *link);
+int msgr_link_withdraw(struct msgr_link *link);
 /* Blocks: Soft-RoCE waits for packets that are queued, siw for TCP. */
 void msgr_link_free(struct msgr_link *link);
 

@@ -243,21 +243,24 @@ static int unless_gone(int error)
 }
 
 /* Says goodbye, and has the card drop whatever is outstanding. */
-static void stop(struct msgr_link *link)
+static int stop(struct msgr_link *link)
 {
 	struct ibv_qp_attr attr = { .qp_state = IBV_QPS_ERR };
 
 	msgr_link_say_goodbye(link);
 	msgr_link_fail(link, -ECONNRESET);
-	msgr_ibv.modify_qp(link->qp, &attr, IBV_QP_STATE);
+	return unless_gone(msgr_ibv.modify_qp(link->qp, &attr, IBV_QP_STATE));
 }
 
-void msgr_link_withdraw(struct msgr_link *link)
+int msgr_link_withdraw(struct msgr_link *link)
 {
+	int error = 0;
+
 	if (link->generation == msgr_generation && (link->loans || link->finished < link->issued)) {
-		stop(link);
+		error = stop(link);
 		msgr_link_free_windows(link, false);
 	}
+	return error;
 }
 
 void msgr_link_free(struct msgr_link *link)

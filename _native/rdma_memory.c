@@ -21,8 +21,8 @@ static bool try_window(struct msgr_domain *domain)
 	unsigned int flags = domain->device->attr.device_cap_flags;
 	struct ibv_mw *mw;
 
-	if (!(flags & (IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B)) ||
-	    !ops->alloc_mw)
+	/* irdma has type 2 and sets neither of its flags, so the only way to know is to ask for one. */
+	if (!(flags & IBV_DEVICE_MEM_WINDOW) || !ops->alloc_mw)
 		return false;
 	mw = ops->alloc_mw(domain->pd, IBV_MW_TYPE_2);
 	if (mw)
@@ -224,8 +224,9 @@ static void enqueue(struct msgr_link *link, struct msgr_window *window, int opco
 	link->issued += !window->next;
 }
 
-static struct msgr_window *bind_windows(struct msgr_link *link, struct msgr_pin *pin,
-					const struct msgr_run *runs, size_t count)
+/* The list that this returns lasts until requests are next posted. */
+static struct msgr_window **bind_windows(struct msgr_link *link, struct msgr_pin *pin,
+					 const struct msgr_run *runs, size_t count)
 {
 	struct msgr_windows *table = link->windows;
 	struct msgr_window **taken = &table->free[table->free_count -= count];
@@ -241,25 +242,54 @@ static struct msgr_window *bind_windows(struct msgr_link *link, struct msgr_pin 
 		window->closed_by = UINT64_MAX;
 		enqueue(link, window, IBV_WR_BIND_MW);
 	}
-	return taken[0];
+	return taken;
 }
 
-static struct msgr_run span_of(const struct msgr_run *runs, size_t count)
+/* mlx5 takes no window of over 2 GiB, so the runs that begin in one GiB of a pin share a window. */
+static uint64_t stripe_of(const struct msgr_pin *pin, uint64_t address)
 {
-	uint64_t start = UINT64_MAX, end = 0;
+	return (address - (uintptr_t)pin->mr->addr) >> 30;
+}
+
+static size_t find_span(const struct msgr_pin *pin, const struct msgr_run *spans, size_t count,
+			const struct msgr_run *run)
+{
+	size_t i = 0;
+
+	while (i < count &&
+	       stripe_of(pin, le64toh(spans[i].address)) != stripe_of(pin, le64toh(run->address)))
+		i++;
+	return i;
+}
+
+/* Returns how many spans cover the runs, which is at most `count`. */
+static size_t make_spans(const struct msgr_pin *pin, const struct msgr_run *runs, size_t count,
+			 struct msgr_run *spans)
+{
+	size_t made = 0;
 
 	for (const struct msgr_run *run = runs; run < runs + count; run++) {
-		start = MIN(start, le64toh(run->address));
-		end = MAX(end, le64toh(run->address) + le64toh(run->size));
+		struct msgr_run *span = &spans[find_span(pin, spans, made, run)];
+		uint64_t start = le64toh(run->address), end = start + le64toh(run->size);
+
+		if (span == &spans[made]) {
+			made++;
+		} else {
+			start = MIN(start, le64toh(span->address));
+			end = MAX(end, le64toh(span->address) + le64toh(span->size));
+		}
+		*span = (struct msgr_run){ htole64(start), htole64(end - start) };
 	}
-	return (struct msgr_run){ htole64(start), htole64(end - start) };
+	return made;
 }
 
 int msgr_link_lend(struct msgr_link *link, struct msgr_pin *pin, const struct msgr_run *runs,
 		   size_t count, bool with_gaps, struct msgr_target *targets,
 		   struct msgr_window **loan)
 {
-	struct msgr_window *window = NULL;
+	struct msgr_run spans[MSGR_MAX_WINDOWS];
+	struct msgr_window **windows = NULL;
+	size_t needed = count;
 
 	if (link->generation != msgr_generation)
 		return -ECHILD;
@@ -268,24 +298,24 @@ int msgr_link_lend(struct msgr_link *link, struct msgr_pin *pin, const struct ms
 	if (!count || !pin->writable || !msgr_pin_covers(link, pin, runs, count))
 		return -ERANGE;
 	if (link->domain->has_windows) {
-		struct msgr_run span = span_of(runs, count);
-		/* ConnectX-4 and later take no window of over 2 GiB: mlx5's set_bind_wr. */
-		size_t windows = (with_gaps &= le64toh(span.size) < 1ull << 31) ? 1 : count;
-		int error = reserve_windows(link, windows);
+		int error;
 
+		if (with_gaps && count <= MSGR_MAX_WINDOWS)
+			needed = make_spans(pin, runs, count, spans);
+		error = reserve_windows(link, needed);
 		if (error)
 			return error;
-		window = bind_windows(link, pin, with_gaps ? &span : runs, windows);
+		windows = bind_windows(link, pin, with_gaps ? spans : runs, needed);
 	}
-	*loan = window;
+	*loan = windows ? windows[0] : NULL;
 	for (size_t i = 0; i < count; i++) {
 		uint64_t address = le64toh(runs[i].address) - (uintptr_t)pin->mr->addr + pin->iova;
+		uint32_t key = pin->mr->rkey;
 
-		targets[i] = (struct msgr_target){ htole64(address),
-						   htole32(window ? window->key : pin->mr->rkey),
+		if (windows)
+			key = windows[with_gaps ? find_span(pin, spans, needed, &runs[i]) : i]->key;
+		targets[i] = (struct msgr_target){ htole64(address), htole32(key),
 						   htole32(le64toh(runs[i].size)) };
-		if (window && window->next)
-			window = window->next;
 	}
 	link->loans++;
 	msgr_link_post_windows(link);

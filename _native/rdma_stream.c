@@ -16,6 +16,7 @@
  * - Errors are final, but bytes that arrived before one can still be read.
  */
 #include <endian.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/uio.h>
 
@@ -113,12 +114,15 @@ static uint8_t *add_send(struct msgr_link *link, struct chain *chain, uint32_t s
 
 static void post_chain(struct msgr_link *link, struct chain *chain)
 {
-	struct ibv_send_wr *bad;
-	int error = chain->count ? link->ops->post_send(link->qp, chain->requests, &bad) : 0;
+	struct ibv_send_wr *bad = NULL;
+	int error = chain->count ? abs(link->ops->post_send(link->qp, chain->requests, &bad)) : 0;
 
 	chain->count = 0;
+	/* A provider may allocate windows, and yet not know how to bind one. */
+	if ((error == EINVAL || error == EOPNOTSUPP) && bad && bad->opcode == IBV_WR_BIND_MW)
+		error = EACCES;
 	if (error)
-		msgr_link_fail(link, error > 0 ? -error : error);
+		msgr_link_fail(link, -error);
 }
 
 static void send_header(struct msgr_link *link, uint8_t flags)

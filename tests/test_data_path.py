@@ -10,7 +10,7 @@ import messenger
 from messenger._api import messenger as opening
 from messenger._runtime.scheduling import Deferred, Spinner
 from messenger._runtime.trio_internals import RunQueue
-from messenger.testing import Fabric, _links
+from messenger.testing import Fabric, _links, _queue_pair
 
 from .support import KIB, MIB, SECRET, active, connected, noise, run_watched, simulated, transfer
 
@@ -62,16 +62,16 @@ def test_a_buffer_is_free_once_its_event_is_set_though_a_link_is_full(
 
 @simulated
 async def test_a_large_message_is_encrypted_straight_into_the_ring(fabric, monkeypatch):
-    counts, commit = [], _links.QueuePair.commit
+    counts, commit = [], _queue_pair.QueuePair.commit
 
     def spy(self, count):
         counts.append(count)
         commit(self, count)
 
-    monkeypatch.setattr(_links.QueuePair, "commit", spy)
+    monkeypatch.setattr(_queue_pair.QueuePair, "commit", spy)
     async with connected(fabric, secret=SECRET) as link:
         await active(link.ab, "rdma", 2)
-        messages = [noise(size) for size in (100 * KIB, 2 * _links._SLOT - 7, 3 * MIB)]
+        messages = [noise(size) for size in (100 * KIB, 2 * _queue_pair._SLOT - 7, 3 * MIB)]
         await transfer(link.x, link.y, messages)
         assert sum(counts) > sum(map(len, messages))
 

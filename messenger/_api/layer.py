@@ -26,7 +26,7 @@ from .connection import Connection
 from .layer_channel import Encoded, LayerChannel
 from .memory import Buffer, Region
 from .messenger import Messenger
-from .sharing import RemoteRegion
+from .sharing import RemoteRegion, check_share
 
 __all__ = [
     "ABANDONED",
@@ -47,6 +47,7 @@ __all__ = [
     "WaitQueue",
     "abort",
     "call_later",
+    "check_share",
     "close_soon",
     "count_bytes",
     "end_sleep",
@@ -72,8 +73,9 @@ class Encoder:
         runtime = messenger._runtime
         self._codec, self._slice = Codec(runtime.hello), runtime.time_slice
 
-    async def encode(self, message: tuple[object, ...]) -> list[memoryview]:
+    async def encode(self, message: tuple[object, ...], peer: str) -> list[memoryview]:
         """Pack it to parts that the caller cannot change. This is a `checkpoint`."""
+        self._codec.peer = peer
         data = self._codec.encode(message)[0]
         parts = [memoryview(data)] if isinstance(data, bytes) else data
         try:

@@ -14,9 +14,10 @@ from .._runtime.interrupts import protected
 from ..transports.link import Span
 
 _IN_USE = (
-    "cannot close a region that is in use. End its shares and transfers first, and wait for each "
+    "cannot {} a region that is in use. End its shares and transfers first, and wait for each "
     "event from send_from."
 )
+_DISCARDING = 4, 8, 9, 24  # MADV_DONTNEED, _FREE, _REMOVE and _DONTNEED_LOCKED
 
 
 @final
@@ -47,7 +48,7 @@ class Region:
     def close(self) -> None:
         """Unpin it, and let go of the buffer. It refuses while a call or a share uses it."""
         if self._pins.users:
-            raise BufferError(_IN_USE)
+            raise BufferError(_IN_USE.format("close"))
         self._pins.reset(None)
         self._view = None
 
@@ -93,10 +94,19 @@ class Buffer(mmap.mmap):
         super().resize(newsize)
         self._on_mapped()
 
+    def madvise(self, option: int, *where: int) -> None:  # type: ignore[override]
+        """After advice that discards pages it is pinned anew, or a card would use the old ones."""
+        discards = option in _DISCARDING
+        if discards and self.__pins__.users:
+            raise BufferError(_IN_USE.format("discard the pages of"))
+        super().madvise(option, *where)
+        if discards:
+            self._on_mapped()
+
     def close(self) -> None:
         """Unpin and free it. Like any `mmap`, it refuses while a view or a call uses it."""
         if self.__pins__.users:
-            raise BufferError(_IN_USE)
+            raise BufferError(_IN_USE.format("close"))
         super().close()
         self.__pins__.reset(None)
 

@@ -34,6 +34,9 @@ class RemoteRegion:
         whose = "shared with" if self._is_ours else "of"
         return f"<messenger.RemoteRegion {whose} {self._driver.terms.name!r}, {self.size} bytes>"
 
+    def __deepcopy__(self, _: object) -> RemoteRegion:
+        return self  # as `dataclasses.asdict` needs
+
     @property
     def size(self) -> int:
         return self._handle.size
@@ -103,19 +106,24 @@ def _check_connected(driver: ConnectionDriver) -> None:
         raise driver.error(reason)
 
 
-@protected_context
-async def open_share(
-    driver: ConnectionDriver, region: object, access: object
-) -> AsyncIterator[RemoteRegion]:
-    await checkpoint()
+def check_share(region: object, access: object) -> None:
     if not isinstance(access, str) or access not in ACCESSES:
         raise ConfigError(f"a region is shared as 'r', 'w' or 'rw', not {access!r}")
+    with open_region(region, "share")[0] as view:
+        if view.readonly and "w" in access:
+            raise BufferMismatch("cannot let a peer write to a read-only buffer. Share it as 'r'.")
+
+
+@protected_context
+async def open_share(
+    driver: ConnectionDriver, region: object, access: str
+) -> AsyncIterator[RemoteRegion]:
+    await checkpoint()
+    check_share(region, access)
     view, pins = open_region(region, "share")
     job = JobDriver(driver)
     pins.users += 1
     try:
-        if view.readonly and "w" in access:
-            raise BufferMismatch("cannot let a peer write to a read-only buffer. Share it as 'r'.")
         _check_connected(driver)
         if not driver.terms.features & features.MEMORY:
             raise MessengerError(f"{driver.terms.name!r} is too old to share memory. Upgrade it.")

@@ -5,7 +5,7 @@ cdef int _PLAIN, MAX_INLINE
 
 
 cdef class Codec:
-    cdef public object max_parts
+    cdef public object max_parts, peer
     cdef object _max_size, _features, _packer, _on_share
     cdef bytearray _buffer
     cdef tuple _limits

@@ -59,6 +59,8 @@ class Codec:
     def __init__(self, terms: Hello, on_share: Callable[[ShareHandle], Any] | None = None) -> None:
         """`on_share` makes what a handle arrives as. With none, this is no connection's codec."""
         self._on_share = on_share
+        self.peer = terms.name
+        """Whom it encodes for."""
         self._max_size, self._features = terms.max_message_size, terms.features
         self.max_parts = sys.maxsize if terms.features & features.MANY_PARTS else MAX_PARTS
         limits = terms.max_depth, terms.max_elements, terms.max_message_size
@@ -160,7 +162,7 @@ class Codec:
         return msgpack.ExtType(_PART, b"\1" + len(parts).to_bytes(4 if len(parts) >> 16 else 2))
 
     def _lift_share(self, handle: ShareHandle, codec: Codec) -> Any:
-        if self._on_share is not None and codec is not self:
+        if codec.peer != self.peer or (self._on_share is not None and codec is not self):
             raise EncodeError(
                 "that region is shared with another connection. Share it with this one too."
             )

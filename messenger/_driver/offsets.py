@@ -72,9 +72,11 @@ def _int64s(value: Any, name: str) -> tuple[bytes, bool]:
     except OverflowError:
         raise _outside(f"{name} holds a number that lies outside any region") from None
     except (TypeError, ValueError, NotImplementedError):
+        what = type(value).__name__
+        if hasattr(value, "dtype") and hasattr(value, "shape"):
+            what += f" of {value.dtype} with shape {value.shape}"
         raise EncodeError(
-            f"{name} is an int, a sequence of ints or a flat integer array, and this "
-            f"{type(value).__name__} is not"
+            f"{name} is an int, a sequence of ints or a flat integer array, and this {what} is not"
         ) from None
 
 

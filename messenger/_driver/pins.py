@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from weakref import WeakKeyDictionary
 
 import trio
@@ -11,6 +12,7 @@ from .._runtime.runtime import Runtime
 from ..transports.link import Domain, LinkError, Pin, Span
 
 _QUICK_TO_PIN = 16 << 20  # about a millisecond's work
+_RETRY = 1.0  # other memory may have been unpinned by then
 
 
 class PinTable:
@@ -23,16 +25,17 @@ class PinTable:
         self.users = 0
         """The sends, receives, shares and transfers that keep the region from closing."""
         self._span: Span | None = None
-        self._pins: WeakKeyDictionary[Domain, Pin | None] = WeakKeyDictionary()
+        self._pins: WeakKeyDictionary[Domain, Pin] = WeakKeyDictionary()
+        self._refused: WeakKeyDictionary[Domain, float] = WeakKeyDictionary()  # until when
         self._pinning: dict[Domain, trio.Event] = {}
         self._is_orphan = False
 
     def reset(self, span: Span | None) -> None:
         """Unpin it, and pin that from now on."""
         self._span = span
+        self._refused.clear()
         while self._pins:
-            if pin := self._pins.popitem()[1]:
-                pin.close()
+            self._pins.popitem()[1].close()
 
     def close_when_unused(self) -> None:
         self._is_orphan = True
@@ -44,9 +47,6 @@ class PinTable:
         if self._is_orphan:
             self.close_when_unused()
 
-    def has_tried(self, domain: Domain) -> bool:
-        return domain in self._pins or domain in self._pinning
-
     def get(self, domain: Domain) -> Pin | None:
         return self._pins.get(domain)
 
@@ -54,8 +54,10 @@ class PinTable:
         return domain in self._pinning
 
     def start(self, domain: Domain, runtime: Runtime) -> None:
-        """Pin it there, unless that has been tried: at once if it is small, or else in a thread."""
-        if (span := self._span) is None or not span.size or self.has_tried(domain):
+        """Pin it there, if it needs that: at once if it is small, or else in a thread."""
+        if (span := self._span) is None or not span.size or domain in self._pins:
+            return
+        if domain in self._pinning or trio.current_time() < self._refused.get(domain, -math.inf):
             return
         if span.size > _QUICK_TO_PIN:
             runtime.start_soon(self._pin_in_thread, domain, span, runtime, done := trio.Event())
@@ -90,10 +92,12 @@ class PinTable:
 
     def _on_refused(self, domain: Domain, span: Span, error: LinkError, runtime: Runtime) -> None:
         if self._span is span and error.reason.code != "link_closed":
-            self._pins[domain] = None
-            level = runtime.repeats.level(("pin", error.reason.code))
-            text = "%s: a region of %d bytes is not kept pinned, so it moves more slowly: %s"
-            log.log(level, text, runtime.name, span.size, error.reason)
+            if domain not in self._refused:
+                level = runtime.repeats.level(("pin", error.reason.code))
+                text = "%s: a region of %d bytes is not kept pinned, so it moves more slowly: %s"
+                log.log(level, text, runtime.name, span.size, error.reason)
+            may_pass = error.reason.code in ("memlock", "registered_limit")
+            self._refused[domain] = trio.current_time() + (_RETRY if may_pass else math.inf)
 
 
 def pins_of(view: memoryview | None) -> PinTable | None:

@@ -86,16 +86,20 @@ def region_view(buffer: Any, pins: object) -> memoryview:
     """Its bytes, as they lie in memory."""
     try:
         with memoryview(buffer) as view:
-            is_fit = view.contiguous and not _holds_pointers(view)
+            is_contiguous, holds_pointers = view.contiguous, _holds_pointers(view)
     except (TypeError, ValueError, BufferError) as error:
         raise BufferMismatch(
             f"cannot register a {type(buffer).__name__}: {error}. "
-            "Give a bytearray, an mmap or a numpy array, if need be viewed as uint8."
+            "Give a bytearray, an mmap or a numpy array, if need be viewed as uint8. "
+            "For new memory, use allocate."
         ) from None
-    if not is_fit:
+    if holds_pointers:
         raise BufferMismatch(
-            "a region is contiguous and holds no pointers. "
-            "Register the whole array, and choose its parts by their offsets."
+            "a region holds no pointers, as dtype=object does. Use a numeric type."
+        )
+    if not is_contiguous:
+        raise BufferMismatch(
+            "a region is contiguous. Register the whole array, and choose its parts by offsets."
         )
     return tagged_view(buffer, pins)
 

@@ -17,6 +17,7 @@ from .._api.layer import (
     Region,
     RemoteRegion,
     abort,
+    check_share,
     fail,
     protected,
     protected_context,
@@ -96,7 +97,7 @@ class Dispatcher:
     async def send(self, peer: str, message: object) -> None:
         """Queue a message, and wait only for room. If this is cancelled, nothing is sent."""
         kind = type_of(type(message), EncodeError)
-        parts = await self._encoder.encode(kind.to_wire(message))
+        parts = await self._encoder.encode(kind.to_wire(message), peer)
         self._check_running()
         lane = URGENT if kind.urgent else NORMAL
         if peer == self._messenger.name:
@@ -141,6 +142,7 @@ class Dispatcher:
         """
         await trio.lowlevel.checkpoint_if_cancelled()
         self._check_running()
+        check_share(region, access)
         if peer == self._messenger.name:
             raise ConfigError("a daemon cannot share a region with itself. Use the buffer.")
         session = self._context.sessions.get(peer) or self._begin(peer)

@@ -18,7 +18,7 @@ from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, StreamLink
 
-CAPACITY = 1 << 20
+_CAPACITY = 1 << 20
 _RETRY_TIME = 1.0
 _RESET = Reason("link_reset", "the link was reset")
 _RETRY_EXCEEDED = Reason("retry_exceeded", "the peer's card did not acknowledge")
@@ -171,9 +171,12 @@ class SimulatedLink(Link):
             peer._held += size
         self.wake()
 
+    def _room(self) -> int:
+        return max(0, _CAPACITY - self.peer._held)
+
     def send(self, *parts: bytes | memoryview) -> int:
         self._check()
-        room = max(0, CAPACITY - self.peer._held)
+        room = self._room()
         data = b"".join([part[:room] for part in parts])[:room]
         if data and self.nic.corrupt_next and not self.mtu:
             self.nic.corrupt_next, at = False, self._random.randrange(len(data))
@@ -223,7 +226,7 @@ class SimulatedLink(Link):
     async def wait_writable(self) -> None:
         await trio.lowlevel.checkpoint()
         # As in a kernel, a little room is not enough. It would cut the stream ever finer.
-        while self.peer._held > CAPACITY * 3 // 4 and not self._failure:
+        while self.peer._held > _CAPACITY * 3 // 4 and not self._failure:
             await self._wait(math.inf)
             self.settle()
 

@@ -16,7 +16,7 @@ from .._pieces import Pieces
 from ..protocols.connection import TARGET
 from ..protocols.errors import Reason
 from ..transports.link import Loan, Pin, Span
-from ._links import CAPACITY, Latency, Nic, SimulatedLink
+from ._links import Latency, Nic, SimulatedLink
 
 _SLOT = (64 << 10) - 4
 _PIN_RATE = 16e9
@@ -61,7 +61,7 @@ class QueuePair(SimulatedLink):
 
     def reserve(self) -> memoryview:
         self._check()
-        self._slot = memoryview(bytearray(max(0, min(_SLOT, CAPACITY - self.peer._held))))
+        self._slot = memoryview(bytearray(min(_SLOT, self._room())))
         return self._slot
 
     def commit(self, count: int) -> None:
@@ -90,7 +90,7 @@ class QueuePair(SimulatedLink):
     def write(self, pin: Pin, pieces: Pieces, targets: bytes, offset: int) -> int:
         assert isinstance(pin, SimulatedPin)
         self._check()
-        if self.peer._held >= CAPACITY:
+        if not self._room():
             return 0
         address, key, _ = TARGET.unpack(targets)
         self._in_turn(len(pieces), partial(self._land, pin, pieces, address + offset, key))

@@ -1,5 +1,7 @@
 """Whole messengers on the strict stand-in, which forgives nothing that a card would not."""
 
+import errno
+import mmap
 import multiprocessing
 import os
 import subprocess
@@ -252,15 +254,34 @@ def test_pages_cross_while_a_device_fails(hosts, fault):
     pages.move(a, b, 32 * KIB, 300)
 
 
-def test_a_card_whose_windows_fail_copies_instead(fabric):
+@pytest.mark.parametrize("how", [True, errno.EINVAL], ids=["completion", "post"])
+def test_a_card_whose_windows_fail_copies_instead(fabric, how):
     with hosts_with_cards(fabric) as hosts:
-        hosts[0].cards[0].bind_fails = True
+        hosts[0].cards[0].bind_fails = how
         a, b = on_rdma(hosts, 1, rails=["mlx5_1"])
         pages.share(a, b, 8 * MIB)
         for _ in range(2):
             pages.move(a, b, 32 * KIB, 100)
             a.until("rdma", "active", 1)
         assert a.log().count("remote writes are stopped") == 1
+
+
+async def share_a_sparse_pool(puppet, size):
+    puppet.pool = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    puppet.sharing = puppet.connection.share(puppet.m.register(puppet.pool), "w")
+    await puppet.channel.send(await puppet.sharing.__aenter__())
+
+
+def test_a_block_scattered_over_a_huge_pool_takes_a_window_for_each_gib(fabric):
+    with hosts_with_cards(fabric) as hosts:
+        a, b = on_rdma(hosts, 1, rails=["mlx5_1"])
+        b.apply(share_a_sparse_pool, 3072 * MIB)
+        a.apply(pages.open_pool, 4 * MIB, False)
+        here = range(0, 4 * MIB, 4 * KIB)
+        there = [number * 389 % 1024 * 3 * MIB for number in range(1024)]
+        a.apply(pages.transfer, "write", there, here, 4 * KIB)
+        assert b.apply(pages.checksums, there, 4 * KIB) == a.apply(pages.checksums, here, 4 * KIB)
+        assert (hosts[1].cards[0].binds, hosts[0].cards[0].port.bytes_written) == (3, 4 * MIB)
 
 
 def test_a_region_that_cannot_be_pinned_still_works_and_the_log_has_the_cure(fabric, hosts):

@@ -134,10 +134,11 @@ class Card(ctypes.Structure):
     slept. `copy_ns` is real time spent playing the card, in copies and in commands.
     `access_errors` are WRITEs that this card refused.
 
-    With `bind_fails`, binds complete with an error. With `ignores_iova`, as on vmw_pvrdma, a new
-    region answers only at its real address. The next `spurious_rnrs` tries of SENDs to this card
-    are answered "receiver not ready". `windows`, `vectors` and `vendor_id` are read when a process
-    opens the device, and `transport` when it first lists it.
+    With `bind_fails`, binds complete with an error, or if it is EINVAL cannot be posted. With
+    `ignores_iova`, as on vmw_pvrdma, a new region answers only at its real address. The next
+    `spurious_rnrs` tries of SENDs to this card are answered "receiver not ready". `windows`,
+    `vectors` and `vendor_id` are read when a process opens the device, and `transport` when it
+    first lists it.
     """
 
     _fields_ = [

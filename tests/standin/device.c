@@ -217,7 +217,7 @@ int ibv_query_device(struct ibv_context *ibv, struct ibv_device_attr *attr)
 		.phys_port_cnt = context->card->port_count, .vendor_id = context->card->vendor_id,
 	};
 	if (context->card->windows) {
-		attr->device_cap_flags = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+		attr->device_cap_flags = IBV_DEVICE_MEM_WINDOW; /* as irdma, with no word of type 2 */
 		attr->max_mw = MAX_MWS_PER_CONTEXT;
 	}
 	return is_dead(context) ? EIO : 0;

@@ -290,8 +290,12 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **ba
 {
 	context_of(qp->context);
 	require(bad, "nowhere to put the bad request");
-	for (; wr; wr = wr->next)
+	for (; wr; wr = wr->next) {
+		*bad = wr;
+		if (wr->opcode == IBV_WR_BIND_MW && context_of(qp->context)->card->bind_fails == EINVAL)
+			return EINVAL;
 		post_one((struct qp *)qp, wr);
+	}
 	return 0;
 }
 

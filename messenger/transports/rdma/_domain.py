@@ -10,7 +10,9 @@ from typing import Any
 
 import trio
 
+from ..._log import log
 from ..._native import ffi, lib
+from ...fabric.verbs import describe
 from ...protocols.errors import Reason
 from ..link import LinkError, Span
 from . import _reasons
@@ -69,6 +71,8 @@ class RdmaDomain:
         self._pins.discard(pin)
         if error in (0, -errno.EIO):  # after a reset the kernel has freed it
             self._budget.return_region(span.size, limited=span.limited)
+        else:
+            log.warning("%s would not unpin %d bytes: %s", self._device, span.size, describe(error))
         if error and self.stop_link and not self._handle.closed:
             self.stop_link(_reasons.device_lost(self._device, "would not let go of some memory"))
 

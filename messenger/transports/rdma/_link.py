@@ -17,8 +17,10 @@ from typing import Any
 import trio
 
 from ..._bytes import RingIO
+from ..._log import log
 from ..._native import ffi, lib
 from ..._pieces import Pieces
+from ...fabric.verbs import describe
 from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
 from ..link import Link, LinkError, Loan, Pin
@@ -224,7 +226,9 @@ class RdmaLink(Link):
         if self._has_used_pins:  # so it is established, and no thread is inside it
             if lib.msgr_link_error(self._pointer) == -errno.EACCES:
                 self._allowance.stop_writes(self._error(-errno.EACCES).reason)
-            lib.msgr_link_withdraw(self._pointer)
+            if error := lib.msgr_link_withdraw(self._pointer):
+                text = "%s would not stop a queue pair (%s), and may still touch memory. Reset it."
+                log.error(text, self.local.device, describe(error))
         self._pointer = None
         self._io.close()
         self.handle.close(reason, self._device.nursery)
