@@ -40,7 +40,7 @@ _FORBIDDEN = Reason("no_access", "that is outside the region, or beyond the acce
 _CANCELLED = Reason("no_access", "the transfer was cancelled")
 
 
-class Job:
+class MemoryJob:
     """A share or a transfer."""
 
     def __init__(self, number: int) -> None:
@@ -52,13 +52,13 @@ class Job:
         self.failure: Reason | None = None
 
 
-class Share(Job):
+class Share(MemoryJob):
     def __init__(self, number: int, token: bytes, memory: memoryview, access: str) -> None:
         super().__init__(number)
         self.token, self.memory, self.access = token, memory, access
 
 
-class Transfer(Job):
+class Transfer(MemoryJob):
     def __init__(
         self, number: int, token: bytes, local: Pieces, remote: Pieces, read: bool
     ) -> None:
@@ -71,7 +71,7 @@ class Transfer(Job):
 class Part:
     """One block of a job. At the sink it has a `block`, and at the source in time a `grant`."""
 
-    def __init__(self, number: int, job: Job, pieces: Pieces) -> None:
+    def __init__(self, number: int, job: MemoryJob, pieces: Pieces) -> None:
         self.number, self.job, self.pieces = number, job, pieces
         self.block: Block | None = None
         self.grant: Grant | None = None
@@ -87,7 +87,7 @@ class TransferTable:
         self._scheduler, self._reassembly, self._events = scheduler, reassembly, events
         self._urgent: deque[Frame] = scheduler.urgent
         self._outbound = Outbound(TRANSFERS, 0, frames.Sizes(0, 0, 0), deque(), events)
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, MemoryJob] = {}
         self._shares: dict[bytes, Share] = {}
         self._waiting: dict[Transfer, None] = {}  # which take turns
         self._ours: dict[int, Part] = {}
@@ -273,7 +273,7 @@ class TransferTable:
 
     # Ending
 
-    def _stop_job(self, job: Job, reason: Reason) -> None:
+    def _stop_job(self, job: MemoryJob, reason: Reason) -> None:
         job.is_open, job.failure = False, job.failure or reason
         if isinstance(job, Share):
             self._shares.pop(job.token, None)
@@ -325,8 +325,9 @@ class TransferTable:
         del part.job.parts[part]
         self._end_if_idle(part.job)
 
-    def _end_if_idle(self, job: Job) -> None:
-        if not job.is_open and not job.parts and self._jobs.pop(job.number, None):
+    def _end_if_idle(self, job: MemoryJob) -> None:
+        if not job.is_open and not job.parts and job.number in self._jobs:
+            del self._jobs[job.number]
             self._events.append(JobEnded(job.number, job.failure))
 
     def _is_open(self, part: Part) -> bool:
