@@ -24,6 +24,7 @@ from messenger.protocols.frames import (
     GRANT,
     MAX_COUNT,
     MAX_WHOLE,
+    MIN_PIN,
     MIN_PULL,
     OVERHEAD,
     PACKED,
@@ -143,14 +144,14 @@ def test_a_message_arrives_with_no_word_from_the_receiver(kind, size):
     [
         ("plain", features.ALL, WINDOW - OVERHEAD, False),
         ("plain", features.ALL, WINDOW - OVERHEAD + 1, True),
-        ("writable", features.ALL, MIN_PULL - 1, False),
-        ("writable", features.ALL, MIN_PULL, True),
+        ("writable", features.ALL, MIN_PIN - 1, False),
+        ("writable", features.ALL, MIN_PIN, True),
         ("plain", features.ALL & ~features.PUSH, SIZE, True),
         ("fast", features.ALL & ~features.PUSH, SIZE, True),
     ],
 )
 def test_what_still_waits_for_a_grant(kind, shared, size, is_granted):
-    a, _ = opened(kind, shared)
+    a, _ = opened(kind, shared, window=2 * MIN_PIN if kind == "writable" else WINDOW)
     send(a, bytes(size))
     said = a.output()
     assert (len(said) < 100) == is_granted
