@@ -94,7 +94,7 @@ class Buffer(mmap.mmap):
         super().resize(newsize)
         self._on_mapped()
 
-    def madvise(self, option: int, *where: int) -> None:  # type: ignore[override]
+    def madvise(self, option: int, *where: int) -> None:
         """After advice that discards pages it is pinned anew, or a card would use the old ones."""
         discards = option in _DISCARDING
         if discards and self.__pins__.users:
