@@ -29,7 +29,7 @@ cdef class RailDriver:
     cdef Py_ssize_t _size
     cdef LinkIO _io
     cdef SocketIO _socket
-    cdef bint _lingers, _has_ring, _blocked, _open
+    cdef bint _lingers, _has_ring, _blocked, _open, _was_used
 
     cpdef queue(self, list parts, tag=*, RemoteWrite write=*)
     cpdef transmit(self)

@@ -80,6 +80,7 @@ class RailDriver:
         self._waits = 0
         self._writer: WaitQueue | None = None
         self._open = True
+        self._was_used = False  # since `rearm`
         self.is_drained = False
         """Whether the last read took all that had come."""
         runtime.rail_count += 1
@@ -97,7 +98,7 @@ class RailDriver:
             parts[-1] = last.gather()
         if tag:
             self._tags.add(tag)
-        self._write = write
+        self._write, self._was_used = write, True
         self._parts += parts
         for part in parts:
             self._size += len(part)
@@ -216,7 +217,7 @@ class RailDriver:
 
     def when_finished(self, ticket: int, then: Callable[[], None]) -> None:
         """Have the owner call it once the link has finished that, or is closed."""
-        self._waits += 1
+        self._waits, self._was_used = self._waits + 1, True
         heappush(self._tickets, (ticket, self._waits, then))
         self._collect_finished()
 
@@ -251,6 +252,8 @@ class RailDriver:
                 self._core.receive_data(self._number, count, self._clock.now())
             if self._tickets and self._collect_finished():
                 count += 1
+            if count:
+                self._was_used = True
         except LinkError as error:
             self._core.drop_rail(self._number, error.reason, self._clock.now())
             return -1
@@ -274,8 +277,12 @@ class RailDriver:
             self._on_readable()
 
     def rearm(self) -> None:
-        """The caller is about to look for a ready descriptor, and has read this rail itself."""
-        if self._socket is None and not self._blocked:
+        """The caller is about to look for a ready descriptor, and has read this rail itself.
+
+        That takes a system call, so an idle rail is left to its own task.
+        """
+        if self._was_used and self._socket is None and not self._blocked:
+            self._was_used = False
             self.link.rearm()
 
     def _on_readable(self) -> None:

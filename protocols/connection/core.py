@@ -736,7 +736,8 @@ class ConnectionCore:
                 self._give_up(now)
 
     def _check(self, rail: Rail, now: float, *, unreachable: bool) -> None:
-        rail.queue_time = SHORT_QUEUE if len(self._channels.active) > 1 else LONG_QUEUE
+        senders = len(self._channels.active) + self._channels.transfers.is_in_use()
+        rail.queue_time = SHORT_QUEUE if senders > 1 else LONG_QUEUE
         if rail.owed:
             self._signals.setdefault(rail, ACK)
         if not rail.flight:

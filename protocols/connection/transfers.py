@@ -116,6 +116,9 @@ class TransferTable:
             self._stop_job(job, _NOT_SHARED if isinstance(job, Share) else _CANCELLED)
             self._start_parts()
 
+    def is_in_use(self) -> bool:
+        return bool(self._jobs)
+
     def rails_in_use(self, number: int) -> set[int]:
         """Those whose cards may touch a job's memory."""
         rails = set()

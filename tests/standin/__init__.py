@@ -131,7 +131,7 @@ class Card(ctypes.Structure):
     `contexts`, `objects` and `pinned_bytes` (whole pages, of regions) count what is open now, and
     the other counters only rise. `commands` are those that a real card's firmware would run, and
     `charged_ns` is what they would cost a core, by the model in standin.h: it is added up, not
-    slept. `copy_ns` is real time spent playing the card, in copies and in commands.
+    slept. `copy_ns` is real time spent playing the card, in copies, locks and commands.
     `access_errors` are WRITEs that this card refused.
 
     With `bind_fails`, binds complete with an error, or if it is EINVAL cannot be posted. With

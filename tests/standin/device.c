@@ -47,6 +47,21 @@ void lock(pthread_mutex_t *mutex)
 		pthread_mutex_consistent(mutex);
 }
 
+/* A card would do its own waiting, so this is not the caller's time. */
+void lock_as(struct card *card, pthread_mutex_t *mutex)
+{
+	int error = pthread_mutex_trylock(mutex);
+
+	if (error == EOWNERDEAD) {
+		pthread_mutex_consistent(mutex);
+	} else if (error) {
+		uint64_t start = now_ns(CLOCK_THREAD_CPUTIME_ID);
+
+		lock(mutex);
+		card->copy_ns += now_ns(CLOCK_THREAD_CPUTIME_ID) - start;
+	}
+}
+
 uint64_t now_ns(clockid_t clock)
 {
 	struct timespec now;

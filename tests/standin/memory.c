@@ -236,7 +236,7 @@ struct ibv_mw *alloc_mw(struct ibv_pd *pd, enum ibv_mw_type type)
 
 static void unbind(struct mw *mw)
 {
-	lock(&fabric->pds[mw->ibv.pd->handle].lock);
+	lock_as(context_of(mw->ibv.context)->card, &fabric->pds[mw->ibv.pd->handle].lock);
 	fabric->mws[mw->ibv.handle].key = 0;
 	pthread_mutex_unlock(&fabric->pds[mw->ibv.pd->handle].lock);
 	if (mw->mr)
@@ -283,7 +283,7 @@ int bind_window(struct qp *qp, struct ibv_send_wr *wr)
 		return IBV_WC_MW_BIND_ERR;
 	mw->mr = (struct mr *)info->mr;
 	mw->mr->windows++;
-	lock(&fabric->pds[qp->shared->pd].lock);
+	lock_as(card, &fabric->pds[qp->shared->pd].lock);
 	shared->qpn = qp->ibv.qp_num;
 	shared->mr = info->mr->lkey;
 	shared->access = info->mw_access_flags;

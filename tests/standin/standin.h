@@ -214,6 +214,7 @@ static inline bool is_dead(struct context *context)
 
 void *fail(int error);
 void lock(pthread_mutex_t *mutex);
+void lock_as(struct card *card, pthread_mutex_t *mutex);
 int open_pipe(const char *kind, uint32_t card, uint32_t serial, bool create);
 void remove_pipe(const char *kind, uint32_t card, uint32_t serial);
 

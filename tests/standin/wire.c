@@ -200,7 +200,7 @@ static int transmit(struct qp *qp, struct ibv_send_wr *wr, struct ibv_sge sge)
 
 	if (!to->qpn)
 		return status;
-	lock(&fabric->pds[pd].lock);
+	lock_as(&fabric->cards[qp->shared->card], &fabric->pds[pd].lock);
 	if (to->pd == pd)
 		status = respond(qp, to, wr, sge);
 	pthread_mutex_unlock(&fabric->pds[pd].lock);
