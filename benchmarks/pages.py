@@ -5,6 +5,7 @@ moves one batch. At the owner of the remote pool it serves for as long as it is 
 """
 
 import importlib.util
+import logging
 import os
 import signal
 import socket
@@ -170,6 +171,7 @@ CONFINED = {nixl: "nixl_cu12", nixl_tuned: "nixl_cu12", mooncake: "mooncake"}
 
 async def end(contestant, owner, writing, seconds):
     signal.alarm(int(3 * seconds) + 30)  # which bounds every loop and every wait
+    logging.getLogger("messenger").setLevel(logging.ERROR)
     os.dup2(2, 1)  # a library's log stays out of the table
     # Or the scheduler may keep two ends that block on one core, and halve their speed.
     cores = sorted(os.sched_getaffinity(0))

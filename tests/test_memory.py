@@ -5,7 +5,7 @@ import gc
 import mmap
 from array import array
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import msgpack
 import numpy as np
@@ -16,7 +16,9 @@ import messenger
 from messenger import dispatch, rpc
 from messenger._runtime.tasks import open_background
 from messenger.protocols import features
+from messenger.protocols.errors import Reason
 from messenger.testing import _queue_pair
+from messenger.transports.link import LinkError
 
 from .support import KIB, MIB, SECRET, active, connected, is_released, noise, rails, simulated
 
@@ -420,6 +422,67 @@ async def test_a_region_in_use_cannot_be_closed_and_a_closed_one_lets_go(fabric,
         assert len(cards.pins) >= 8 and not any(pin.is_open for pin in cards.pins)
 
 
+@pytest.mark.parametrize(("code", "is_tried_again"), [("memlock", True), ("rdma_error", False)])
+@simulated
+async def test_a_pin_that_a_limit_refused_is_tried_again(
+    fabric, monkeypatch, caplog, code, is_tried_again
+):
+    def pin(self, span, pin=_queue_pair.SimulatedDomain.pin):
+        if span.size == 8 * MIB and is_refusing:
+            raise LinkError(Reason(code, "refused"))
+        sizes.append(span.size)
+        return pin(self, span)
+
+    sizes, is_refusing = [], True
+    monkeypatch.setattr(_queue_pair.SimulatedDomain, "pin", pin)
+    async with joined(fabric) as link:
+        async with shared(link, noise(MIB), bytearray(8 * MIB), "r") as (remote, region):
+            for is_refusing in True, True, False:  # noqa: B007 (`pin` reads it)
+                await trio.sleep(2)
+                await remote.read(region, 0, 0, MIB)
+    assert (8 * MIB in sizes) == is_tried_again
+    assert caplog.text.count("is not kept pinned") == 1
+
+
+@simulated
+async def test_a_buffer_whose_pages_are_discarded_is_pinned_anew(fabric, cards):
+    async with joined(fabric) as link, shared(link, noise(MIB), b"", "r") as (remote, _):
+        with link.a.allocate(2 * MIB) as buffer:
+            await remote.read(buffer, 0, 0, MIB)
+            pins = [pin for pin in cards.pins if pin.span.size == 2 * MIB]
+            async with link.ab.share(buffer, "r"):
+                buffer.madvise(mmap.MADV_WILLNEED, 0, MIB)
+                with pytest.raises(BufferError, match="discard"):
+                    buffer.madvise(mmap.MADV_DONTNEED)
+            assert [pin.is_open for pin in pins] == [True, True]
+            buffer.madvise(mmap.MADV_DONTNEED)
+            assert [pin.is_open for pin in pins] == [False, False] and buffer[:1] == b"\0"
+
+
+@pytest.mark.parametrize(("priority", "size"), [(0, 4 * MIB), (1, MIB)])
+@simulated(networks=["tcp", "rdma"], bandwidth=100e6)
+async def test_a_slow_card_writes_whole_blocks_unless_a_channel_is_urgent(
+    fabric, cards, priority, size
+):
+    async with joined(fabric) as link, shared(link, bytearray(16 * MIB), bytes(16 * MIB)) as both:
+        await link.ab.open_channel("other", priority)
+        await both[0].write(both[1], 0, 0, 16 * MIB)
+        cards.writes.clear()
+        await both[0].write(both[1], 0, 0, 16 * MIB)
+        assert cards.writes == [size] * (16 * MIB // size)
+
+
+@simulated(networks=["tcp"], bandwidth=30e6)
+async def test_a_message_waits_behind_little_of_a_transfer(fabric):
+    async with joined(fabric) as link, shared(link, bytearray(40 * MIB), bytes(40 * MIB)) as both:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(both[0].write, both[1], 0, 0, 40 * MIB)
+            await trio.sleep(0.5)
+            with trio.fail_after(0.015):
+                await link.x.send(b"now")
+                assert await link.y.receive() == b"now"
+
+
 @simulated
 async def test_a_buffer_that_is_resized_is_pinned_anew(fabric, cards):
     async with joined(fabric) as link, shared(link, noise(8 * MIB), b"", "r") as (remote, _):
@@ -547,8 +610,14 @@ async def test_a_handle_is_a_field_of_a_dispatched_message(fabric):
             await nursery.start(each.serve)
         with a.register(b"bytes") as region:
             async with client.share("osd.0", region, "r") as handle:
+                assert asdict(Fetch(handle)) == {"pool": handle}
+                for other in "osd.1", "client.0":
+                    with pytest.raises(messenger.EncodeError, match="another connection"):
+                        await client.send(other, Fetch(handle))
                 await client.send("osd.0", Fetch(handle))
                 await done.wait()
             with pytest.raises(dispatch.UnknownPeer):
                 await client.share("osd.1", region, "r").__aenter__()
+            with pytest.raises(messenger.BufferMismatch):  # before it looks for the peer
+                await client.share("osd.1", region, "w").__aenter__()
         assert fetched[:] == b"bytes"

@@ -111,6 +111,7 @@ class ChannelTable:
     def _add(self, number: int, priority: int) -> ChannelCore:
         urgent = self._scheduler.urgent
         outbound = Outbound(number, priority, self.sizes, urgent, self._events)
+        self._scheduler.first_rank = min(self._scheduler.first_rank, outbound.rank)
         pushes = bool(self._limits.features & features.PUSH)
         inbound = Inbound(number, self.sizes.window, self._reassembly, urgent, peer_pushes=pushes)
         channel = self.active[number] = ChannelCore(number, outbound, inbound)

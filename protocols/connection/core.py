@@ -496,7 +496,10 @@ class ConnectionCore:
         for index in range(min(len(grants), _LOOK_AHEAD)):
             grant = grants[index]
             if rail := quickest_lent(self._carriers, grant.loans):
-                chunk = self._scheduler.take_chunk(index, rail.chunk_size)
+                size = rail.chunk_size
+                if rail.number in grant.loans and not self._scheduler.may_be_overtaken():
+                    size = rail.write_size()
+                chunk = self._scheduler.take_chunk(index, size)
                 self._sent.charge(grant.announced, chunk.size)  # which it may overtake
                 number, parts, tag, _ = self._chunk_record(rail, chunk, now)
                 return number, parts, tag, self._write_for(rail, chunk)

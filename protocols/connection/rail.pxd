@@ -30,6 +30,7 @@ cdef class Rail:
     cdef double _timed_bytes, _timed_seconds
 
     cpdef double delay(self, Py_ssize_t size)
+    cpdef Py_ssize_t write_size(self)
     cpdef bint is_overdue(self, double now)
     @cython.locals(item=Retransmittable, size=Py_ssize_t, sent=double)
     cpdef confirm(self, long long count, double now)

@@ -114,6 +114,11 @@ class Rail:
         """When `size` more bytes would have crossed, in seconds from now."""
         return self.rtt + (max(0, self.in_flight - ACK_EVERY) + size) / self.rate
 
+    def write_size(self) -> int:
+        """A lent block is not striped, so it is cut only to be confirmed well within patience."""
+        size = int(min(self.rate * self.traits.patience / 3, MAX_BODY)) & -UNIT
+        return max(size, self.chunk_size) if self.timed_at else self.chunk_size
+
     def is_overdue(self, now: float) -> bool:
         """Whether a confirmation is late enough to put its health in doubt."""
         is_late = self.stalled is not None or now - self.progress > self.traits.patience

@@ -7,7 +7,7 @@ cdef object heappop, heappush
 
 
 cdef class Scheduler:
-    cdef public object urgent
+    cdef public object urgent, first_rank
     cdef public list with_frames, with_chunks
     cdef long long _turn, _overtaken, _last_pushed
 
@@ -20,6 +20,7 @@ cdef class Scheduler:
     cpdef Segment take_segment(self, long long number, bint urgent_only, PushPolicy push)
     @cython.locals(outbound=Outbound)
     cpdef next_grants(self)
+    cpdef bint may_be_overtaken(self)
     @cython.locals(outbound=Outbound, grant=Grant)
     cpdef Chunk take_chunk(self, Py_ssize_t index, Py_ssize_t size)
 

@@ -27,6 +27,8 @@ class Scheduler:
         self.with_chunks: list[tuple[int, int, Outbound]] = []
         self._turn = self._overtaken = 0
         self._last_pushed = PUSHED
+        self.first_rank = 0
+        """Of the most urgent channel that there has been."""
 
     def add(self, outbound: Outbound) -> None:
         """Give it a turn for its frames, and one for its chunks, where it lacks one."""
@@ -83,6 +85,10 @@ class Scheduler:
         """Those of the channel whose turn it is for a chunk."""
         outbound = self.with_chunks[0][2]
         return outbound.uncut
+
+    def may_be_overtaken(self) -> bool:
+        """Whether a channel is more urgent than that one."""
+        return self.with_chunks[0][0] > self.first_rank
 
     def take_chunk(self, index: int, size: int) -> Chunk:
         """Cut it from that one of the `next_grants`."""
