@@ -586,7 +586,7 @@ class ConnectionCore:
             rail.flight.append((item, size, now))
             rail.in_flight += size
             if not self._busy:
-                self._tick_soon(now)
+                self.deadline = min(self.deadline, now + rail.patience)
         rail.owed = 0
         if self._signals and self._signals.get(rail) == ACK:
             del self._signals[rail]
@@ -622,9 +622,9 @@ class ConnectionCore:
         if is_partial:
             rail.owed += 1  # an ACK shows the peer that a slow record is crossing
         if rail.owed and not self.reason:
-            if rail.owed > ACK_EVERY and not rail.dropped:
+            if is_due := rail.owed > ACK_EVERY and not rail.dropped:
                 self._signals.setdefault(rail, ACK)
-            elif not self._busy:
+            if not self._busy and (not is_due or self._channels.lingering):
                 self._tick_soon(now)
 
     def _on_record(self, rail: Rail, header: Header, body: Body, now: float) -> None:
@@ -724,19 +724,27 @@ class ConnectionCore:
         for rail in list(self._rails.values()):
             if not rail.dropped:
                 self._check(rail, now, unreachable=rail.number in unreachable)
-        waits = [now - rail.progress for rail in self._rails.values() if rail.flight]
-        if self._channels.lingering or waits:
-            # A long silence needs no close watch, and what we owe is about to be confirmed.
-            self._busy = bool(waits) and min(waits) < 1
-            self.deadline = now + (self._tick_interval if self._busy else 10 * _TICK)
-        else:
-            self._busy = False
-            self.deadline = min([rail.next_ping for rail in self._rails.values()] or [math.inf])
+        self._plan_tick(now)
         if self._unserved_since is not None:
             expiry = self._unserved_since + self._timeouts.reconnect
             self.deadline = min(self.deadline, expiry)
             if now >= expiry:
                 self._give_up(now)
+
+    def _plan_tick(self, now: float) -> None:
+        """For when a rail is next due a ping, or could be overdue. What we owe is about to go."""
+        rails = self._rails.values()
+        # A long silence needs no close watch.
+        is_close = any(rail.flight and now - rail.progress < 1 for rail in rails)
+        soon = now + (self._tick_interval if is_close else 10 * _TICK)
+        deadline = math.inf
+        for inbound in self._channels.lingering:  # whose time is not known until its receive ends
+            deadline = min(deadline, max(inbound.linger_until, soon), now + 10 * _TICK)
+        for rail in rails:
+            patience = rail.patience if rail.stalled is None else 0.0
+            due = max(rail.progress + patience, soon) if rail.flight else rail.next_ping
+            deadline = min(deadline, due)
+        self.deadline, self._busy = deadline, is_close and deadline <= soon
 
     def _check(self, rail: Rail, now: float, *, unreachable: bool) -> None:
         senders = len(self._channels.active) + self._channels.transfers.is_in_use()

@@ -21,7 +21,7 @@ cdef class Rail:
     cdef public bint writable, dropped, drained, blocked
     cdef public long long in_flight, confirmed, received, owed, bytes_sent, bytes_received
     cdef public long long chunk_size, window
-    cdef public double progress
+    cdef public double progress, patience
     cdef public double answered, heard, next_ping, timed_at
     cdef public double rtt, path_rtt, rate, queue_time
     cdef object _measured_at

@@ -56,6 +56,7 @@ class Rail:
         rtt: float,
     ) -> None:
         self.number, self.traits, self.seal, self.reader = number, traits, seal, reader
+        self.patience = traits.patience
         self.rank = rank
         """Payload uses only the lowest that has a healthy rail. None never carries any."""
         self.writable = traits.remote_write and type(seal) is Seal
@@ -116,12 +117,12 @@ class Rail:
 
     def write_size(self) -> int:
         """A lent block is not striped, so it is cut only to be confirmed well within patience."""
-        size = int(min(self.rate * self.traits.patience / 3, MAX_BODY)) & -UNIT
+        size = int(min(self.rate * self.patience / 3, MAX_BODY)) & -UNIT
         return max(size, self.chunk_size) if self.timed_at else self.chunk_size
 
     def is_overdue(self, now: float) -> bool:
         """Whether a confirmation is late enough to put its health in doubt."""
-        is_late = self.stalled is not None or now - self.progress > self.traits.patience
+        is_late = self.stalled is not None or now - self.progress > self.patience
         return is_late and bool(self.flight)
 
     def confirm(self, count: int, now: float) -> None:
