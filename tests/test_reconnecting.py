@@ -9,8 +9,10 @@ import pytest
 import trio
 
 import messenger
+from messenger._paths.dials import DialDeadlines
 from messenger._paths.handshake import LinkHandshake
 from messenger._runtime.tasks import open_background
+from messenger._runtime.timer import Timer
 from messenger.transports.tcp import Tcp
 
 from .conditions import in_each_condition
@@ -173,6 +175,22 @@ async def test_more_connects_at_once_than_any_limit_all_succeed(fabric, pass_tim
         fabric.host("b").slow(pass_time)
         assert len(await connect_all(link.a, "b:6800", 200)) == 200
         fabric.host("b").slow(0)
+
+
+@pytest.mark.parametrize(("later", "gives_up"), [(0, 25), (2, 15)])
+async def test_a_dial_waits_for_those_that_began_with_it(autojump_clock, later, gives_up):
+    async def succeed():
+        await trio.sleep(later)
+        with deadlines.watch("b"):
+            await trio.sleep_until(10)
+
+    deadlines = DialDeadlines(timer := Timer(), 15)
+    async with open_background() as nursery:
+        nursery.start_soon(timer.run)
+        nursery.start_soon(succeed)
+        with deadlines.watch("b"):
+            await trio.sleep_forever()
+    assert trio.current_time() == gives_up
 
 
 async def test_a_burst_of_connects_succeeds_on_real_sockets():
