@@ -122,7 +122,10 @@ async def withdraw_a_loan(rail):
                     await link.wait_writable()
         else:
             await conformance.receive_exactly(link, 1)
-            await conformance.take_back(link, pinned, loan)
+            try:
+                await conformance.take_back(link, pinned, loan)
+            except LinkError:  # the next WRITE broke the link before the completion came
+                link.close()  # which takes it back too, as the driver does
             buffer[:] = bytes(MIB)
             await failure(link)
             assert buffer == bytes(MIB)
