@@ -247,7 +247,7 @@ class Channel(trio.abc.Channel[Any]):
         else:
             view = writable_view(buffer)
         if pins := pins_of(view):
-            pins.users += 1
+            pins.users.add(user := object())
         try:
             with view:
                 size = await self._end.receive_into(view)
@@ -259,7 +259,7 @@ class Channel(trio.abc.Channel[Any]):
             raise
         finally:
             if pins:
-                pins.release()
+                pins.release(user)
 
     def _end_of_input(self) -> Exception:
         failure = self._check_open().failure

@@ -70,7 +70,7 @@ class RemoteRegion:
         await checkpoint_if_cancelled()
         view, pins = open_region(region, call)
         job = JobDriver(self._driver)
-        pins.users += 1
+        pins.users.add(job)
         try:
             self._check(call, view)
             here, there = parse_pieces(view, local, self.size, remote, size)
@@ -81,7 +81,7 @@ class RemoteRegion:
             await job.transfer(self._handle.token, here, there, read=call == "read")
         finally:
             view.release()
-            pins.release()
+            pins.release(job)
         if job.failure and job.failure is self._driver.core.reason:
             _check_connected(self._driver)
         if job.failure:
@@ -122,7 +122,7 @@ async def open_share(
     check_share(region, access)
     view, pins = open_region(region, "share")
     job = JobDriver(driver)
-    pins.users += 1
+    pins.users.add(job)
     try:
         _check_connected(driver)
         if not driver.terms.features & features.MEMORY:
@@ -137,4 +137,4 @@ async def open_share(
             await job.stop()
     finally:
         view.release()
-        pins.release()
+        pins.release(job)

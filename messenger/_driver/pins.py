@@ -22,7 +22,7 @@ class PinTable:
     """
 
     def __init__(self) -> None:
-        self.users = 0
+        self.users: set[object] = set()
         """The sends, receives, shares and transfers that keep the region from closing."""
         self._span: Span | None = None
         self._pins: WeakKeyDictionary[Domain, Pin] = WeakKeyDictionary()
@@ -42,8 +42,9 @@ class PinTable:
         if not self.users:
             self.reset(None)
 
-    def release(self) -> None:
-        self.users -= 1
+    def release(self, user: object) -> None:
+        """It may be repeated, and allocates nothing, since it ends calls that ran out of memory."""
+        self.users.discard(user)
         if self._is_orphan:
             self.close_when_unused()
 

@@ -145,8 +145,8 @@ class RegionTable:
     def begin_send(self, view: memoryview, pins: PinTable, released: trio.Event) -> int:
         """Hold the region open until `release_send`, and return the tag for its message."""
         self._tags += 1
-        self._sends[self._tags] = _ZeroCopySend(view, pins, released)
-        pins.users += 1
+        send = self._sends[self._tags] = _ZeroCopySend(view, pins, released)
+        pins.users.add(send)
         return self._tags
 
     def release_send(self, tag: int) -> None:
@@ -154,9 +154,9 @@ class RegionTable:
             send.holds -= 1
             if send.holds <= 0:
                 send.view.release()
+                send.pins.release(send)
                 send.released.set()
                 del self._sends[tag]
-                send.pins.release()
 
     def release_all(self) -> None:
         """The connection has ended, and its links are closed."""
