@@ -259,7 +259,7 @@ class Channel(trio.abc.Channel[Any]):
             raise
         finally:
             if pins:
-                pins.release(user)
+                pins.leave(user)
 
     def _end_of_input(self) -> Exception:
         failure = self._check_open().failure

@@ -81,7 +81,7 @@ class RemoteRegion:
             await job.transfer(self._handle.token, here, there, read=call == "read")
         finally:
             view.release()
-            pins.release(job)
+            pins.leave(job)
         if job.failure and job.failure is self._driver.core.reason:
             _check_connected(self._driver)
         if job.failure:
@@ -137,4 +137,4 @@ async def open_share(
             await job.stop()
     finally:
         view.release()
-        pins.release(job)
+        pins.leave(job)

@@ -42,7 +42,7 @@ class PinTable:
         if not self.users:
             self.reset(None)
 
-    def release(self, user: object) -> None:
+    def leave(self, user: object) -> None:
         """It may be repeated, and allocates nothing, since it ends calls that ran out of memory."""
         self.users.discard(user)
         if self._is_orphan:

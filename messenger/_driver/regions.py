@@ -154,7 +154,7 @@ class RegionTable:
             send.holds -= 1
             if send.holds <= 0:
                 send.view.release()
-                send.pins.release(send)
+                send.pins.leave(send)
                 send.released.set()
                 del self._sends[tag]
 
