@@ -472,6 +472,15 @@ async def test_a_slow_card_writes_whole_blocks_unless_a_channel_is_urgent(
         assert cards.writes == [size] * (16 * MIB // size)
 
 
+@simulated
+async def test_a_rail_that_once_looked_late_still_writes_its_blocks(fabric, cards):
+    async with joined(fabric) as link, shared(link, bytearray(16 * MIB), bytes(16 * MIB)) as both:
+        late = next(rail for rail in link.ab._core._rails.values() if rail.writable)
+        late.rtt = 0.07  # as after a handshake on a busy host
+        await both[0].write(both[1], 0, 0, 16 * MIB)
+        assert sum(cards.writes) == 16 * MIB
+
+
 @simulated(networks=["tcp"], bandwidth=30e6)
 async def test_a_message_waits_behind_little_of_a_transfer(fabric):
     async with joined(fabric) as link, shared(link, bytearray(40 * MIB), bytes(40 * MIB)) as both:
