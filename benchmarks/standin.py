@@ -17,7 +17,8 @@ PAGE, BATCH, RAILS = 32 << 10, 2048, 8
 
 def spent(host):
     """This process's time, less what the card would do, plus what its firmware would cost us."""
-    cards = [Fabric.current().card(host, f"mlx5_{n}") for n in range(1, 1 + RAILS)]
+    fabric = Fabric.current()
+    cards = [fabric.card(host, f"mlx5_{n}") for n in range(1, 1 + RAILS)]
     return time.process_time() + sum(card.charged_ns - card.copy_ns for card in cards) / 1e9
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import sys
 from array import array
 from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
@@ -450,13 +451,58 @@ async def test_a_buffer_whose_pages_are_discarded_is_pinned_anew(fabric, cards):
         with link.a.allocate(2 * MIB) as buffer:
             await remote.read(buffer, 0, 0, MIB)
             pins = [pin for pin in cards.pins if pin.span.size == 2 * MIB]
-            async with link.ab.share(buffer, "r"):
-                buffer.madvise(mmap.MADV_WILLNEED, 0, MIB)
-                with pytest.raises(BufferError, match="discard"):
-                    buffer.madvise(mmap.MADV_DONTNEED)
+            buffer.madvise(mmap.MADV_WILLNEED, 0, MIB)
             assert [pin.is_open for pin in pins] == [True, True]
             buffer.madvise(mmap.MADV_DONTNEED)
             assert [pin.is_open for pin in pins] == [False, False] and buffer[:1] == b"\0"
+
+
+def test_a_buffer_may_be_collected_together_with_its_device(cards, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (errors := []).append)
+
+    @simulated
+    async def leave_a_cycle(fabric):
+        async with joined(fabric) as link, shared(link, noise(MIB), b"", "r") as (remote, _):
+            cycle = [link, link.a.allocate(MIB)]
+            cycle.append(cycle)
+            await remote.read(cycle[1], 0, 0, MIB)
+
+    gc.disable()
+    try:
+        leave_a_cycle()
+        gc.collect()
+    finally:
+        gc.enable()
+    assert cards.pins and not errors
+
+
+@simulated
+async def test_pages_may_be_discarded_while_another_part_is_sent(fabric, cards):
+    def whole_pins():
+        return [pin for pin in cards.pins if pin.span.size == 8 * MIB]
+
+    data = noise(4 * MIB)
+    async with joined(fabric) as link, shared(link, data, b"", "r") as (remote, _):
+        with link.a.allocate(8 * MIB) as buffer:
+            await remote.read(buffer, 0, 0, 4 * MIB)
+            old = whole_pins()
+            sent = await link.x.send_from(buffer, 4 * MIB)
+            async with link.ab.share(buffer, "r"):
+                buffer.madvise(mmap.MADV_DONTNEED, 4 * MIB)
+                assert await link.y.receive() == data
+                await sent.wait()
+                cards.pins.clear()
+                await remote.read(buffer, 0, 4 * MIB, 4 * MIB)
+                assert buffer[4 * MIB :] == data
+                assert 4 * MIB in [pin.span.size for pin in cards.pins if pin.span.writable]
+                assert [pin.is_open for pin in old] == [True, True] and not whole_pins()
+                later = await link.x.send_from(buffer, 4 * MIB)
+            # The old pins go with the users that may hold them, though the buffer is never idle.
+            assert not later.is_set() and [pin.is_open for pin in old] == [False, False]
+            assert await link.y.receive() == data
+            await later.wait()
+            await remote.read(buffer, 0, 0, 4 * MIB)
+            assert [pin.is_open for pin in whole_pins()] == [True, True]
 
 
 @pytest.mark.parametrize(("priority", "size"), [(0, 4 * MIB), (1, MIB)])

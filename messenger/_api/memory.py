@@ -14,7 +14,7 @@ from .._runtime.interrupts import protected
 from ..transports.link import Span
 
 _IN_USE = (
-    "cannot {} a region that is in use. End its shares and transfers first, and wait for each "
+    "cannot close a region that is in use. End its shares and transfers first, and wait for each "
     "event from send_from."
 )
 _DISCARDING = 4, 8, 9, 24  # MADV_DONTNEED, _FREE, _REMOVE and _DONTNEED_LOCKED
@@ -48,7 +48,7 @@ class Region:
     def close(self) -> None:
         """Unpin it, and let go of the buffer. It refuses while a call or a share uses it."""
         if self._pins.users:
-            raise BufferError(_IN_USE.format("close"))
+            raise BufferError(_IN_USE)
         self._pins.reset(None)
         self._view = None
 
@@ -84,7 +84,7 @@ class Buffer(mmap.mmap):
 
     def _on_mapped(self) -> None:
         with memoryview(self) as view:
-            self.__pins__.reset(Span(address_of(view), len(view), True, True))
+            self.__pins__.renew(Span(address_of(view), len(view), True, True))
 
     def __del__(self) -> None:
         if hasattr(self, "__pins__"):
@@ -96,17 +96,14 @@ class Buffer(mmap.mmap):
 
     def madvise(self, option: int, *where: int) -> None:
         """After advice that discards pages it is pinned anew, or a card would use the old ones."""
-        discards = option in _DISCARDING
-        if discards and self.__pins__.users:
-            raise BufferError(_IN_USE.format("discard the pages of"))
         super().madvise(option, *where)
-        if discards:
+        if option in _DISCARDING:
             self._on_mapped()
 
     def close(self) -> None:
         """Unpin and free it. Like any `mmap`, it refuses while a view or a call uses it."""
         if self.__pins__.users:
-            raise BufferError(_IN_USE.format("close"))
+            raise BufferError(_IN_USE)
         super().close()
         self.__pins__.reset(None)
 

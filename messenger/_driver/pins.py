@@ -29,13 +29,24 @@ class PinTable:
         self._refused: WeakKeyDictionary[Domain, float] = WeakKeyDictionary()  # until when
         self._pinning: dict[Domain, trio.Event] = {}
         self._is_orphan = False
+        self._old_users: set[object] = set()  # if any, the pins are of pages that were discarded
 
     def reset(self, span: Span | None) -> None:
         """Unpin it, and pin that from now on."""
         self._span = span
         self._refused.clear()
-        while self._pins:
-            self._pins.popitem()[1].close()
+        pins = list(self._pins.values())  # not `popitem`: in a finalizer, `len` counts dead keys
+        self._pins.clear()
+        for pin in pins:
+            pin.close()
+        self._old_users.clear()
+
+    def renew(self, span: Span) -> None:
+        """As `reset`, but the pins stay, for no new block, until those who use it now have left."""
+        if not self.users or not self._pins:
+            self.reset(span)
+        elif not self._old_users:
+            self._span, self._old_users = span, self.users.copy()
 
     def close_when_unused(self) -> None:
         self._is_orphan = True
@@ -43,20 +54,22 @@ class PinTable:
             self.reset(None)
 
     def leave(self, user: object) -> None:
-        """It may be repeated, and allocates nothing, since it ends calls that ran out of memory."""
+        """It may be repeated, and allocates only to unpin: it ends calls that ran out of memory."""
         self.users.discard(user)
+        if self._old_users and self._old_users.isdisjoint(self.users):
+            self.reset(self._span)
         if self._is_orphan:
             self.close_when_unused()
 
     def get(self, domain: Domain) -> Pin | None:
-        return self._pins.get(domain)
+        return None if self._old_users else self._pins.get(domain)
 
     def is_pinning(self, domain: Domain) -> bool:
         return domain in self._pinning
 
     def start(self, domain: Domain, runtime: Runtime) -> None:
         """Pin it there, if it needs that: at once if it is small, or else in a thread."""
-        if (span := self._span) is None or not span.size or domain in self._pins:
+        if (span := self._span) is None or not span.size or domain in self._pins or self._old_users:
             return
         if domain in self._pinning or trio.current_time() < self._refused.get(domain, -math.inf):
             return

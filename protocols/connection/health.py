@@ -37,7 +37,7 @@ def assess(
     rail: Rail, rails: Iterable[Rail], timeouts: Timeouts, now: float, *, unreachable: bool
 ) -> Health:
     """Assess a rail that has records in flight. `unreachable` is what its link says."""
-    silence, allowed = now - rail.progress, rail.traits.patience + min(8 * rail.rtt, 2.0)
+    silence, allowed = now - rail.progress, rail.patience + min(8 * rail.rtt, 2.0)
     if rail.stalled is not None:
         silence = now - max(rail.stalled, rail.heard)
         return Health.DEAD if silence > timeouts.rail + 2 * allowed else Health.FINE

@@ -33,7 +33,7 @@ _CACHED_CHUNK = 512 << 10  # stays in a core's own cache between its seal and it
 _MAX_WINDOW = 32 << 20
 _NEVER = float("inf")
 _GUESSED_RATE = 128e6
-_HICCUP = 0.1  # a busy host can make any rail look this late, which is no cause to copy
+_SCHEDULING_DELAY = 0.1  # a busy host can make any rail look this late, which is no cause to copy
 _LATE_SAMPLES = 3  # that must all be late before the path counts as longer
 
 
@@ -215,7 +215,7 @@ def quickest_lent(rails: list[Rail], loans: dict[int, bytes]) -> Rail | None:
         return quickest(rails, 0, 0)
     bound = _NEVER
     for rail in rails:
-        bound = min(bound, 4 * rail.delay(rail.traits.min_chunk) + _HICCUP)
+        bound = min(bound, 4 * rail.delay(rail.traits.min_chunk) + _SCHEDULING_DELAY)
     lent = []
     for rail in rails:
         if rail.number in loans and rail.rtt + rail.traits.min_chunk / rail.rate <= bound:

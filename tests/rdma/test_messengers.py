@@ -1,6 +1,7 @@
 """Whole messengers on the strict stand-in, which forgives nothing that a card would not."""
 
 import errno
+import gc
 import mmap
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import pytest
 import trio
 
 import messenger
+from messenger.transports.rdma._domain import RdmaDomain
 
 from .. import namespaces, pages
 from ..lab import guest
@@ -242,6 +244,11 @@ def test_pages_cross_by_write_and_regions_are_registered_once(fabric, windows):
         assert count("pinned_bytes") < 16 * MIB
 
 
+async def count_domains(_):
+    gc.collect()
+    return sum(isinstance(each, RdmaDomain) for each in gc.get_objects())
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_pages_cross_while_a_device_fails(hosts, fault):
     a, b = on_rdma(hosts)
@@ -252,6 +259,7 @@ def test_pages_cross_while_a_device_fails(hosts, fault):
     FAULTS[fault][1](hosts[1].cards[0])
     a.until("rdma", "active", 2)
     pages.move(a, b, 32 * KIB, 300)
+    assert b.apply(count_domains) == 2
 
 
 @pytest.mark.parametrize("how", [True, errno.EINVAL], ids=["completion", "post"])

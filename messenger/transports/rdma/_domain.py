@@ -23,18 +23,20 @@ from ._memory import Budget, pin_refused
 class RdmaPin:
     """Any thread may close it, as a finalizer does."""
 
-    __slots__ = ("_domain", "_lock", "_span", "pointer")
+    __slots__ = ("_domain", "_lock", "_pid", "_span", "pointer")
 
     def __init__(self, domain: RdmaDomain, pointer: Any, span: Span) -> None:
-        self._domain, self.pointer, self._span = domain, pointer, span
+        self._domain: RdmaDomain | None = domain  # while open, as a region outlives its devices
+        self._pid, self.pointer, self._span = domain.pid, pointer, span
         self._lock = threading.RLock()
 
     def close(self) -> None:
-        if os.getpid() == self._domain.pid:
+        if os.getpid() == self._pid:
             with self._lock:
-                pointer, self.pointer = self.pointer, None
-                if pointer is not None:
-                    self._domain.on_unpinned(self, self._span, lib.msgr_pin_free(pointer))
+                domain, self._domain = self._domain, None
+                if domain is not None:
+                    pointer, self.pointer = self.pointer, None
+                    domain.on_unpinned(self, self._span, lib.msgr_pin_free(pointer))
 
 
 class RdmaDomain:
