@@ -64,16 +64,21 @@ int msgr_device_event(struct msgr_device *device, struct msgr_event *event);
 /* The device closes once its opener and all its links have let go. */
 void msgr_device_put(struct msgr_device *device);
 
-enum { MSGR_MIN_SLOTS = 16, MSGR_MAX_SLOTS = 256, MSGR_MIN_SLOT_SIZE = 8192,
-       MSGR_MAX_SLOT_SIZE = 1048576 };
+enum { MSGR_MIN_SLOTS = 16, MSGR_MAX_SLOTS = 256, MSGR_MIN_SLOT_SIZE = 64,
+       MSGR_MAX_SLOT_SIZE = 1048576, MSGR_MIN_RING_SIZE = 4096 };
+
+struct msgr_pool_shape {
+	uint32_t slot_size; /* for receiving */
+	uint32_t ring_size; /* for sending: a power of two */
+};
 
 struct msgr_link_config {
 	uintptr_t id;
 	bool dialler, relaxed_ordering;
 	uint8_t port;
 	uint16_t pkey_index;
-	uint32_t slots, slot_size; /* for receiving */
-	uint32_t ring_size; /* for sending: a power of two, and no less than MSGR_MIN_SLOT_SIZE */
+	uint32_t slots;
+	struct msgr_pool_shape pool;
 };
 
 struct msgr_path {
@@ -81,7 +86,7 @@ struct msgr_path {
 	bool with_grh;
 	uint8_t gid_index, traffic_class, sl;
 	uint16_t lid;
-	uint32_t mtu, qpn, send_psn, receive_psn;
+	uint32_t mtu, qpn, send_psn, receive_psn, flow_label;
 };
 
 /* Blocks. On failure `step` names the verb. */
@@ -96,6 +101,16 @@ int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path);
 int msgr_link_withdraw(struct msgr_link *link);
 /* Blocks: Soft-RoCE waits for packets that are queued, siw for TCP. */
 void msgr_link_free(struct msgr_link *link);
+
+/*
+ * Pins another pool, to which the link moves as soon as it can send. The peer must know of resizing.
+ * It is -EBUSY until the last has finished. A failure leaves the link as it was.
+ */
+int msgr_link_resize(struct msgr_link *link, struct msgr_pool_shape shape);
+/* Frees the former pool if the card is done with it, and returns whether only one is left. */
+bool msgr_link_finish_resize(struct msgr_link *link);
+/* Counts the bytes of the stream, both ways, for as long as the link exists. */
+const uint64_t *msgr_link_moved(struct msgr_link *link);
 
 /* iWARP. All but msgr_cm_fd block, though msgr_cm_advance no longer does once it has returned 1. */
 int msgr_cm_bind(struct msgr_link *link, const char *address, uint32_t scope, uint8_t tos);

@@ -8,7 +8,6 @@
  */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "rdma_private.h"
@@ -35,19 +34,7 @@ static const uint32_t inline_sizes[] = { 220, 96, 64, 48, 0 };
 
 static int create_pool(struct msgr_link *link)
 {
-	size_t size = link->config.ring_size + (size_t)link->config.slots * link->config.slot_size;
-	void *pool = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-	if (pool == MAP_FAILED)
-		return -errno;
-	link->pool = pool;
-	link->pool_size = size;
-	/* A child has no use for it, and on old kernels would take the pinned pages from us. */
-	if (madvise(pool, size, MADV_DONTFORK))
-		return -errno;
-	link->pool_mr =
-		msgr_register(link->domain, pool, size, (uintptr_t)pool, IBV_ACCESS_LOCAL_WRITE);
-	return link->pool_mr ? 0 : msgr_errno();
+	return msgr_pool_create(link, link->config.pool, &link->pool);
 }
 
 static int join_domain(struct msgr_link *link)
@@ -127,20 +114,13 @@ static const struct {
 	{ "ibv_post_recv", msgr_link_post_receives },
 };
 
-static bool slots_are_valid(uint32_t slots, uint32_t size)
-{
-	return slots >= MSGR_MIN_SLOTS && slots <= MSGR_MAX_SLOTS && size >= MSGR_MIN_SLOT_SIZE &&
-	       size <= MSGR_MAX_SLOT_SIZE;
-}
-
 int msgr_link_create(struct msgr_device *device, const struct msgr_link_config *config,
 		     struct msgr_link **result, const char **step)
 {
 	struct msgr_link *link;
 
 	*step = "msgr_link_create";
-	if (!slots_are_valid(config->slots, config->slot_size) ||
-	    config->ring_size < MSGR_MIN_SLOT_SIZE || config->ring_size & (config->ring_size - 1))
+	if (config->slots < MSGR_MIN_SLOTS || config->slots > MSGR_MAX_SLOTS)
 		return -EINVAL;
 	link = calloc(1, sizeof(*link));
 	if (!link)
@@ -186,7 +166,7 @@ struct msgr_domain *msgr_link_domain(struct msgr_link *link)
 
 int msgr_link_set_peer(struct msgr_link *link, uint32_t slots, uint32_t slot_size)
 {
-	if (!slots_are_valid(slots, slot_size))
+	if (slots < MSGR_MIN_SLOTS || slots > MSGR_MAX_SLOTS || !msgr_is_slot_size(slot_size))
 		return -EINVAL;
 	link->peer_slot_size = slot_size;
 	link->credits = link->peer_credits = slots - MSGR_RESERVED_SLOTS;
@@ -213,6 +193,7 @@ int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path)
 			.is_global = path->with_grh,
 			.grh = {
 				.sgid_index = path->gid_index,
+				.flow_label = path->flow_label,
 				.hop_limit = HOP_LIMIT,
 				.traffic_class = path->traffic_class,
 			},
@@ -236,12 +217,6 @@ int msgr_link_connect(struct msgr_link *link, const struct msgr_path *path)
 	return -error;
 }
 
-/* After a reset the kernel has destroyed everything itself, and answers EIO. */
-static int unless_gone(int error)
-{
-	return error == EIO ? 0 : -error;
-}
-
 /* Says goodbye, and has the card drop whatever is outstanding. */
 static int stop(struct msgr_link *link)
 {
@@ -249,7 +224,7 @@ static int stop(struct msgr_link *link)
 
 	msgr_link_say_goodbye(link);
 	msgr_link_fail(link, -ECONNRESET);
-	return unless_gone(msgr_ibv.modify_qp(link->qp, &attr, IBV_QP_STATE));
+	return msgr_unless_gone(msgr_ibv.modify_qp(link->qp, &attr, IBV_QP_STATE));
 }
 
 int msgr_link_withdraw(struct msgr_link *link)
@@ -275,9 +250,8 @@ void msgr_link_free(struct msgr_link *link)
 			msgr_cm_free(link->cm);
 		msgr_ibv.destroy_qp(link->qp);
 	}
-	/* Memory that the card will not let go of is never reused. */
-	if (link->pool && !(link->pool_mr && unless_gone(msgr_ibv.dereg_mr(link->pool_mr))))
-		munmap(link->pool, link->pool_size);
+	msgr_pool_free(&link->pool);
+	msgr_pool_free(&link->spare);
 	if (link->cq)
 		msgr_ibv.destroy_cq(link->cq);
 	/* After EIO the library still counts the queue as a user of the channel, and refuses. */

@@ -66,6 +66,12 @@ static inline int msgr_errno(void)
 	return errno ? -errno : -EIO;
 }
 
+/* After a reset the kernel has destroyed everything itself, and answers EIO. */
+static inline int msgr_unless_gone(int error)
+{
+	return error == EIO ? 0 : -error;
+}
+
 struct msgr_device {
 	struct ibv_context *context;
 	atomic_uint next_vector;
@@ -106,8 +112,19 @@ enum {
 	MSGR_RESERVED_SLOTS = MSGR_CREDIT_SHARES + 1,
 };
 
+struct msgr_pool {
+	struct msgr_pool_shape shape;
+	uint8_t *start; /* the ring, then the slots */
+	size_t size;
+	struct ibv_mr *mr;
+};
+
+/* Whether a link has no spare pool, or one that it has yet to use, or one that it has left. */
+enum msgr_resizing { MSGR_STEADY, MSGR_PREPARED, MSGR_DRAINING };
+
 struct msgr_arrival {
-	uint32_t slot, offset, end;
+	uint32_t slot;
+	const uint8_t *next, *end;
 };
 
 struct msgr_window {
@@ -144,10 +161,14 @@ struct msgr_link {
 	struct ibv_comp_channel *channel;
 	struct ibv_cq *cq;
 	struct ibv_qp *qp;
-	struct ibv_mr *pool_mr;
 	struct msgr_cm *cm;
-	uint8_t *pool; /* the ring, then the slots */
-	size_t pool_size;
+	uint64_t moved;
+
+	struct msgr_pool pool, spare;
+	enum msgr_resizing resizing;
+	uint32_t spare_slots, spare_sends; /* how many may still use the pool that it has left */
+	uint32_t fillers; /* how many it must send before the peer's slots are all of the new size */
+	bool in_spare[MSGR_MAX_SLOTS];
 
 	/* Lending and writing. */
 	struct msgr_windows *windows;
@@ -167,6 +188,11 @@ struct msgr_link {
 	uint32_t spent[MSGR_MAX_SLOTS];
 };
 
+static inline bool msgr_is_slot_size(uint32_t size)
+{
+	return size >= MSGR_MIN_SLOT_SIZE && size <= MSGR_MAX_SLOT_SIZE;
+}
+
 /* Keeps the first error, and returns it. */
 static inline int msgr_link_fail(struct msgr_link *link, int error)
 {
@@ -174,6 +200,9 @@ static inline int msgr_link_fail(struct msgr_link *link, int error)
 		link->error = error;
 	return link->error;
 }
+
+int msgr_pool_create(struct msgr_link *link, struct msgr_pool_shape shape, struct msgr_pool *pool);
+void msgr_pool_free(struct msgr_pool *pool);
 
 int msgr_link_post_receives(struct msgr_link *link);
 void msgr_link_post_windows(struct msgr_link *link);

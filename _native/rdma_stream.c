@@ -12,6 +12,9 @@
  *   no room has a completion coming.
  * - The last request of each ticket is signalled. Requests for windows are posted before any later
  *   WRITE, so tickets finish in order.
+ * - A link that changes its pool says so in a filler, which costs a credit but holds no bytes of
+ *   the stream. The peer answers with a filler for each slot, before it sends any more bytes. So
+ *   the old slots are used up even on an idle link, and no bytes meet a slot of the wrong size.
  * - A failed completion has no valid opcode, so wr_id tells sends from receives.
  * - Errors are final, but bytes that arrived before one can still be read.
  */
@@ -25,6 +28,7 @@
 enum {
 	HEADER_SIZE = 4, /* credits (16 bits, little-endian), flags, zero */
 	FLAG_GOODBYE = 1,
+	FLAG_FILLER = 2,
 	RING_ALIGN = 64,
 	BATCH = 32,
 };
@@ -39,9 +43,9 @@ struct chain {
 	int count;
 };
 
-static uint8_t *slot_address(struct msgr_link *link, uint32_t slot)
+static uint8_t *slot_address(const struct msgr_pool *pool, uint32_t slot)
 {
-	return link->pool + link->config.ring_size + (size_t)slot * link->config.slot_size;
+	return pool->start + pool->shape.ring_size + (size_t)slot * pool->shape.slot_size;
 }
 
 static bool queue_has_room(struct msgr_link *link)
@@ -52,7 +56,7 @@ static bool queue_has_room(struct msgr_link *link)
 /* The size of the largest SEND that can be made now, header included, or 0. */
 static uint32_t send_room(struct msgr_link *link)
 {
-	uint32_t size = link->config.ring_size;
+	uint32_t size = link->pool.shape.ring_size;
 	uint32_t unused = size - (link->ring_head - link->ring_tail);
 	uint32_t to_end = size - (link->ring_head & (size - 1));
 
@@ -84,7 +88,7 @@ static struct ibv_send_wr *add_request(struct msgr_link *link, struct chain *cha
 	};
 	/* siw lends TCP the pages of an unsignalled request, for longer than we could know. */
 	if ((link->iwarp && !is_inline) || link->posted - link->signalled >= MSGR_SEND_DEPTH / 4 ||
-	    link->ring_head - link->ring_signalled >= link->config.ring_size / 4)
+	    link->ring_head - link->ring_signalled >= link->pool.shape.ring_size / 4)
 		make_signalled(link, request, 0);
 	if (chain->count++)
 		request[-1].next = request;
@@ -93,20 +97,21 @@ static struct ibv_send_wr *add_request(struct msgr_link *link, struct chain *cha
 
 static uint8_t *ring_next(struct msgr_link *link)
 {
-	return link->pool + (link->ring_head & (link->config.ring_size - 1));
+	return link->pool.start + (link->ring_head & (link->pool.shape.ring_size - 1));
 }
 
 /* Adds a SEND of `size` bytes of the stream, and returns where the caller must put them. */
 static uint8_t *add_send(struct msgr_link *link, struct chain *chain, uint32_t size, uint8_t flags)
 {
 	uint8_t *header = ring_next(link);
-	struct ibv_sge piece = { (uintptr_t)header, HEADER_SIZE + size, link->pool_mr->lkey };
+	struct ibv_sge piece = { (uintptr_t)header, HEADER_SIZE + size, link->pool.mr->lkey };
 
 	header[0] = link->owed;
 	header[1] = link->owed >> 8;
 	header[2] = flags;
 	header[3] = 0;
 	link->owed = 0;
+	link->moved += size;
 	link->ring_head += (piece.length + RING_ALIGN - 1) & -RING_ALIGN;
 	add_request(link, chain, IBV_WR_SEND, piece);
 	return header + HEADER_SIZE;
@@ -183,8 +188,8 @@ int msgr_link_post_receives(struct msgr_link *link)
 		for (uint32_t i = 0; i < count; i++) {
 			uint32_t slot = link->spent[done + i];
 
-			pieces[i] = (struct ibv_sge){ (uintptr_t)slot_address(link, slot),
-						      link->config.slot_size, link->pool_mr->lkey };
+			pieces[i] = (struct ibv_sge){ (uintptr_t)slot_address(&link->pool, slot),
+						      link->pool.shape.slot_size, link->pool.mr->lkey };
 			requests[i] = (struct ibv_recv_wr){
 				slot, i + 1 < count ? &requests[i + 1] : NULL, &pieces[i], 1
 			};
@@ -206,24 +211,55 @@ static void replenish(struct msgr_link *link)
 		send_header(link, 0);
 }
 
+static void spend(struct msgr_link *link, uint32_t slot)
+{
+	link->spent[link->spent_count++] = slot;
+	link->spare_slots -= link->in_spare[slot];
+	link->in_spare[slot] = false;
+}
+
+/* Such a SEND is empty, or has the size of the slots that the peer posts from now on. */
+static void on_filler(struct msgr_link *link, const uint8_t *body, uint32_t size)
+{
+	uint32_t slot_size = 0;
+
+	if (!size)
+		return;
+	if (size == sizeof(slot_size))
+		memcpy(&slot_size, body, size);
+	if (msgr_is_slot_size(le32toh(slot_size))) {
+		link->peer_slot_size = le32toh(slot_size);
+		link->fillers = link->peer_credits + MSGR_RESERVED_SLOTS;
+	} else {
+		msgr_link_fail(link, -EPROTO);
+	}
+}
+
 static void on_arrival(struct msgr_link *link, uint32_t slot, uint32_t size)
 {
-	const uint8_t *header = slot_address(link, slot);
+	const struct msgr_pool *pool = link->in_spare[slot] ? &link->spare : &link->pool;
+	const uint8_t *header = slot_address(pool, slot);
 	uint32_t taken = link->arrival_count + link->owed;
+	bool is_filler = header[2] & FLAG_FILLER;
 
 	link->may_send = true;
 	link->credits += header[0] | header[1] << 8;
-	if (size < HEADER_SIZE || size > link->config.slot_size ||
-	    link->credits > link->peer_credits ||
-	    (size > HEADER_SIZE && taken == link->config.slots - MSGR_RESERVED_SLOTS))
+	if (size < HEADER_SIZE || size > pool->shape.slot_size || link->credits > link->peer_credits ||
+	    ((size > HEADER_SIZE || is_filler) && taken == link->config.slots - MSGR_RESERVED_SLOTS)) {
 		msgr_link_fail(link, -EPROTO);
-	else if (header[2] & FLAG_GOODBYE)
+	} else if (header[2] & FLAG_GOODBYE) {
 		msgr_link_fail(link, -ESHUTDOWN);
-	else if (size == HEADER_SIZE)
-		link->spent[link->spent_count++] = slot;
-	else
+	} else if (is_filler) {
+		on_filler(link, header + HEADER_SIZE, size - HEADER_SIZE);
+		spend(link, slot);
+		link->owed++;
+	} else if (size == HEADER_SIZE) {
+		spend(link, slot);
+	} else {
 		link->arrivals[(link->first_arrival + link->arrival_count++) % MSGR_MAX_SLOTS] =
-			(struct msgr_arrival){ slot, HEADER_SIZE, size };
+			(struct msgr_arrival){ slot, header + HEADER_SIZE, header + size };
+		link->moved += size - HEADER_SIZE;
+	}
 }
 
 static void on_failure(struct msgr_link *link, const struct ibv_wc *wc)
@@ -245,6 +281,46 @@ static void on_failure(struct msgr_link *link, const struct ibv_wc *wc)
 		link->error = wc->status == IBV_WC_RETRY_EXC_ERR ? -ETIMEDOUT : -EREMOTEIO;
 }
 
+static bool has_credit(struct msgr_link *link)
+{
+	return !link->error && link->credits && send_room(link);
+}
+
+/* The requests that are outstanding hold none of the new ring. */
+static void change_pool(struct msgr_link *link, struct chain *chain)
+{
+	struct msgr_pool former = link->pool;
+	uint32_t slot_size = htole32(link->spare.shape.slot_size);
+
+	link->pool = link->spare;
+	link->spare = former;
+	link->resizing = MSGR_DRAINING;
+	link->ring_head = link->ring_tail = 0;
+	memset(link->ring_after, 0, sizeof(link->ring_after));
+	link->spare_slots = link->config.slots;
+	memset(link->in_spare, true, link->config.slots);
+	link->spare_sends = link->posted - link->retired;
+	memcpy(add_send(link, chain, sizeof(slot_size), FLAG_FILLER), &slot_size, sizeof(slot_size));
+	make_signalled(link, &chain->requests[chain->count - 1], 0);
+	link->credits--;
+}
+
+/* Every slot that has been spent must have been posted again. */
+static void send_fillers(struct msgr_link *link)
+{
+	struct chain chain;
+
+	chain.count = 0;
+	if (link->resizing == MSGR_PREPARED && has_credit(link))
+		change_pool(link, &chain);
+	for (; link->fillers && has_credit(link); link->fillers--, link->credits--) {
+		add_send(link, &chain, 0, FLAG_FILLER);
+		if (chain.count == BATCH)
+			post_chain(link, &chain);
+	}
+	post_chain(link, &chain);
+}
+
 /* Empties the completion queue. Nothing is posted meanwhile, so that takes a bounded time. */
 static void progress(struct msgr_link *link)
 {
@@ -261,6 +337,8 @@ static void progress(struct msgr_link *link)
 			} else if (wc->wr_id & ID_SEND) {
 				link->finished += (bool)(wc->wr_id & ID_TICKET);
 				link->has_written |= (bool)(wc->wr_id & ID_WRITE);
+				link->spare_sends -=
+					MIN(link->spare_sends, (uint32_t)wc->wr_id - link->retired);
 				link->retired = wc->wr_id;
 				link->ring_tail =
 					link->ring_after[(link->retired - 1) % MSGR_SEND_DEPTH];
@@ -272,13 +350,15 @@ static void progress(struct msgr_link *link)
 	if (count < 0)
 		msgr_link_fail(link, -EIO);
 	replenish(link);
+	if (link->fillers || link->resizing == MSGR_PREPARED)
+		send_fillers(link);
 	if (link->windows)
 		msgr_link_post_windows(link);
 }
 
 static bool can_send(struct msgr_link *link)
 {
-	return link->credits && send_room(link);
+	return link->credits && !link->fillers && send_room(link);
 }
 
 /* Copies `size` bytes from the front of `parts`, and returns what is left of them. */
@@ -354,14 +434,13 @@ ssize_t msgr_link_receive(struct msgr_link *link, void *buffer, size_t size)
 		return link->error;
 	while (done < size && link->arrival_count) {
 		struct msgr_arrival *arrival = &link->arrivals[link->first_arrival % MSGR_MAX_SLOTS];
-		size_t part = MIN(size - done, arrival->end - arrival->offset);
+		size_t part = MIN(size - done, (size_t)(arrival->end - arrival->next));
 
-		memcpy((uint8_t *)buffer + done, slot_address(link, arrival->slot) + arrival->offset,
-		       part);
+		memcpy((uint8_t *)buffer + done, arrival->next, part);
 		done += part;
-		arrival->offset += part;
-		if (arrival->offset == arrival->end) {
-			link->spent[link->spent_count++] = arrival->slot;
+		arrival->next += part;
+		if (arrival->next == arrival->end) {
+			spend(link, arrival->slot);
 			link->first_arrival++;
 			link->arrival_count--;
 			link->owed++;

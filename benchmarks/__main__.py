@@ -10,7 +10,7 @@ from tests import namespaces
 from tests.lab.install import LabUnavailable
 from tests.standin import Unavailable
 
-from . import lab, loopback, pages, rails, scale, standin
+from . import crowd, lab, loopback, pages, rails, scale, standin, unequal
 from .report import show
 
 SUITES = {
@@ -23,6 +23,8 @@ SUITES = {
     "scale": ("Scale", scale.run),
     "rails": ("TCP rails between namespaces", rails.run),
     "standin": ("Processor time on the stand-in for libibverbs", standin.run),
+    "crowd": ("A thousand peers on the stand-in", crowd.run),
+    "unequal": ("Unequal rails in the simulator", unequal.run),
     "lab": ("Emulated RDMA in the lab", lab.run),
 }
 # Parts of those, for tuning. They run only when named.
@@ -43,7 +45,7 @@ def main():
     for name in options.suites or SUITES:
         title, run = known[name]
         try:
-            if name in ("rails", "standin") and not namespaces.available():
+            if name in ("rails", "standin", "crowd") and not namespaces.available():
                 raise Unavailable("it needs root, iproute2 and nftables")
             show(title, run(options))
         except (LabUnavailable, Unavailable) as error:

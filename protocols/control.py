@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias, assert_never, get_args
 
 from . import frames
-from .endpoint import Endpoint
+from .endpoint import MAX_LANES, Endpoint
 from .errors import ProtocolError, Reason
 from .offer import Offer, ports_from_wire
 from .records import Body
@@ -65,6 +65,7 @@ class LinkRequest:
     listener: Endpoint
     mtu: int
     token: object
+    lane: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,11 +93,14 @@ class ProbeFailed:
     listener: Endpoint
     reason: Reason
     step: Step | None
+    lane: int = 0
 
 
-PathMessage: TypeAlias = Drain | NewOffer | LinkRequest | LinkReady | LinkRefused | ProbeFailed
-"""Those for the path machine. The core acts on the rest itself."""
-Message: TypeAlias = RailStalled | RailDown | Close | PathMessage
+PathMessage: TypeAlias = (
+    RailDown | Drain | NewOffer | LinkRequest | LinkReady | LinkRefused | ProbeFailed
+)
+"""Those for the path machine. The core acts on the rest, and on `RailDown` for a rail that is up."""
+Message: TypeAlias = RailStalled | Close | PathMessage
 
 
 def encode(message: Message) -> bytes:
@@ -112,14 +116,16 @@ def encode(message: Message) -> bytes:
             items = ["drain", rail, drained]
         case NewOffer(offer, ports):
             items = ["offer", offer.to_wire(), *([] if ports is None else [ports])]
-        case LinkRequest(rail, dialler, listener, mtu, token):
+        case LinkRequest(rail, dialler, listener, mtu, token, lane):
             items = ["rdma", rail, dialler.to_wire(), listener.to_wire(), mtu, token]
+            items += [lane] if lane else []
         case LinkReady(rail, token):
             items = ["ready", rail, token]
         case LinkRefused(rail, reason):
             items = ["refused", rail, reason.to_wire()]
-        case ProbeFailed(rail, dialler, listener, reason, step):
+        case ProbeFailed(rail, dialler, listener, reason, step, lane):
             items = ["failed", rail, dialler.to_wire(), listener.to_wire(), reason.to_wire(), step]
+            items += [lane] if lane else []
         case _:
             assert_never(message)
     return frames.pack(items)
@@ -140,17 +146,24 @@ def decode(body: Body, *, from_dialler: bool) -> Message | None:
             return NewOffer(Offer.from_wire(offer))
         case ["offer", offer, ports, *_]:
             return NewOffer(Offer.from_wire(offer), ports_from_wire(ports))
-        case ["rdma", int(rail), dialler, listener, int(mtu), token, *_] if from_dialler:
+        case ["rdma", int(rail), dialler, listener, int(mtu), token, *rest] if from_dialler:
             ends = Endpoint.from_wire(dialler), Endpoint.from_wire(listener)
-            return LinkRequest(rail, *ends, mtu, token)
+            return LinkRequest(rail, *ends, mtu, token, _lane(rest))
         case ["ready", int(rail), token, *_] if not from_dialler:
             return LinkReady(rail, token)
         case ["refused", int(rail), reason, *_] if not from_dialler:
             return LinkRefused(rail, Reason.from_wire(reason))
-        case ["failed", int(rail), dialler, listener, reason, step, *_] if from_dialler:
+        case ["failed", int(rail), dialler, listener, reason, step, *rest] if from_dialler:
             ends = Endpoint.from_wire(dialler), Endpoint.from_wire(listener)
             known = step if step in get_args(Step) else None
-            return ProbeFailed(rail, *ends, Reason.from_wire(reason), known)
+            return ProbeFailed(rail, *ends, Reason.from_wire(reason), known, _lane(rest))
         case [str(), *_]:
             return None
     raise ProtocolError("the peer sent a malformed control message")
+
+
+def _lane(rest: list[object]) -> int:
+    match rest:
+        case [int(lane), *_] if 0 <= lane < MAX_LANES:
+            return lane
+    return 0

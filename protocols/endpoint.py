@@ -29,6 +29,7 @@ KINDS: Final = {  # best first
 }
 MTUS: Final = (256, 512, 1024, 2048, 4096)
 MAX_ROUTES: Final = 16
+MAX_LANES: Final = 8
 
 _WIRE_FIELDS = {  # each key of wire version 1, and the field that it holds
     "kind": "kind",
@@ -51,6 +52,7 @@ _WIRE_FIELDS = {  # each key of wire version 1, and the field that it holds
     "reserve": "reserve",
     "routes": "routes",
     "rivals": "rivals",
+    "members": "members",
 }
 _LIMITS = {
     "vlan": 4094,
@@ -97,6 +99,8 @@ class Endpoint:
     """The subnets that its netdev has a route to, or None if that is not known."""
     rivals: tuple[str, ...] = ()
     """Other cards in its subnet that may answer or send in its place."""
+    members: int = 1
+    """How many ports its card has, if that is a bond."""
 
     @property
     def transport(self) -> TransportName:

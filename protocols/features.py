@@ -16,5 +16,9 @@ PUSH: Final = 32
 """The chunks of a message that fits the window may follow its announcement with no grant."""
 MEMORY: Final = 64
 """An end may share memory, which the other reads and writes by frames on channel 0."""
+LANES: Final = 128
+"""A path may have several links side by side, as one over a bond does."""
+POOLS: Final = 256
+"""An RDMA link's slots may be small, and may change their size."""
 
-ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY
+ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY | LANES | POOLS

@@ -24,6 +24,7 @@ from .._runtime.runtime import Runtime
 from ..protocols.connection import (
     CLOSED,
     REVOKED,
+    Busy,
     ChannelFinished,
     ChannelOpened,
     ChannelReady,
@@ -58,7 +59,7 @@ _DEAD_PEER_GRACE = 5.0
 _WORTH_WRITING = 256 << 10  # more would only leave the cache while it waited
 _MAX_FAILURES = 8  # a fault in ending itself would otherwise recur for ever
 
-PathEvent: TypeAlias = RailsChanged | RailDropped | ControlReceived | Ended
+PathEvent: TypeAlias = RailsChanged | RailDropped | Busy | ControlReceived | Ended
 OwnerEvent: TypeAlias = ChannelOpened | ChannelFinished | PathEvent
 """The core's events that also concern the driver's owner."""
 

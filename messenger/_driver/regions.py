@@ -92,15 +92,18 @@ class RegionTable:
             use.loan = rail.link.lend(use.pin, wanted.pieces, with_gaps=wanted.with_gaps)
         if use.loan is None:
             self._loans.pop(wanted.block).close()
-            self._core.lend(wanted.block, b"")
+            self._on_lent(wanted.block, b"")
         else:
-            answer = partial(self._core.lend, wanted.block, use.loan.targets)
+            answer = partial(self._on_lent, wanted.block, use.loan.targets)
             rail.when_finished(rail.link.ticket(), answer)
+
+    def _on_lent(self, block: int, targets: bytes) -> None:
+        self._core.lend(block, targets, self._runtime.now())
 
     def end_loan(self, block: int) -> None:
         use = self._loans.get(block)
         if use is None or use.loan is None:
-            self._core.on_loan_returned(block)
+            self._core.on_loan_returned(block, self._runtime.now())
         else:
             ticket = use.rail.link.take_back(use.loan)
             use.rail.when_finished(ticket, partial(self._on_loan_returned, block))
@@ -108,7 +111,7 @@ class RegionTable:
     def _on_loan_returned(self, block: int) -> None:
         if (use := self._loans.pop(block, None)) is not None:
             use.close()
-            self._core.on_loan_returned(block)
+            self._core.on_loan_returned(block, self._runtime.now())
 
     # Sources
 

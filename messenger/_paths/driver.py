@@ -12,13 +12,15 @@ from .._statistics import Peer
 from ..fabric.diagnosis import explain
 from ..fabric.inventory import Inventory
 from ..fabric.pairing import rank
-from ..protocols.connection import ConnectionState, ControlReceived, Ended, RailDropped
+from ..protocols import features
+from ..protocols.connection import Busy, ConnectionState, ControlReceived, Ended, RailDropped
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import ProtocolError, Reason
 from ..protocols.handshake import Refused
 from ..protocols.offer import Offer
 from ..protocols.paths import (
     DIALLED,
+    SHORTAGES,
     UNKNOWN_CONNECTION,
     AbortAttempt,
     AcceptLink,
@@ -43,6 +45,7 @@ from .handshake import LinkHandshake
 from .join import accept_link, answer_join, check_join
 from .probe import ProbeTask, redial_key
 from .report import RailReporter
+from .usage import Usage
 
 
 class PathDriver:
@@ -71,6 +74,8 @@ class PathDriver:
         )
         self._machine.on_drains_changed(self._drained_names())
         self._dialled = dialled
+        can_resize = terms.features & features.POOLS
+        self._user = Usage(self._core, self._machine, runtime.now) if can_resize else None
         peer = Peer(terms.name, terms.incarnation)
         self.reporter = RailReporter(runtime, peer, self._machine, self._core)
         self._probes: dict[int, ProbeTask] = {}
@@ -121,7 +126,9 @@ class PathDriver:
         core, now = self._core, self._runtime.now()
         match action:
             case StartProbe(number):
-                probe = ProbeTask(self._runtime, self._agreement, self._machine, action, self._act)
+                probe = ProbeTask(
+                    self._runtime, self._agreement, self._machine, action, self._act, self._user
+                )
                 self._probes[number] = probe
                 self._driver.spawn(self._probe, probe)
             case AnswerProbe(number, answer):
@@ -157,6 +164,7 @@ class PathDriver:
         ciphers = joined.state.ciphers
         rail = self._driver.add_rail(number, joined.link, traits, action.rank, ciphers, joined.rtt)
         joined.is_rail = True
+        joined.link.on_joined()
         if joined.unsent:
             rail.queue([joined.unsent])
             rail.transmit()
@@ -183,6 +191,9 @@ class PathDriver:
         match event:
             case Ended():
                 return self._on_ended(event, now)
+            case Busy():
+                machine.on_busy(now)
+                return self._carry_out()
             case ControlReceived(message):
                 machine.on_control(message, now)
             case RailDropped(rail, reason):
@@ -231,7 +242,7 @@ class PathDriver:
         if is_authentic and failure.code == UNKNOWN_CONNECTION.code:
             self._core.end(failure, runtime.now())
             return self._driver.flush()
-        if order.path and not order.has_worked:
+        if order.path and not order.has_worked and failure.code not in SHORTAGES:
             if not order.failures:
                 await runtime.monitor.refresh()  # for the neighbour entries that the probe made
             diagnosis = self._diagnose(order.path, failure, probe.step)
@@ -250,7 +261,7 @@ class PathDriver:
         try:
             with self._accepting[order.number]:
                 handshake = await accept_link(
-                    self._runtime, self._agreement, self._machine, order, self._act
+                    self._runtime, self._agreement, self._machine, order, self._act, self._user
                 )
         except LinkError as error:
             failure = error.reason

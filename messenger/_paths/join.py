@@ -7,7 +7,7 @@ from collections.abc import Callable
 from .._runtime.runtime import Runtime
 from ..protocols.paths import UNKNOWN_CONNECTION, AcceptLink, PathMachine
 from ..protocols.requests import JoinAnswer, JoinRequest
-from ..transports.link import Link, LinkError
+from ..transports.link import Link, LinkError, LinkUser
 from .agreement import Agreement
 from .handshake import LinkHandshake
 
@@ -42,9 +42,10 @@ async def accept_link(
     machine: PathMachine,
     order: AcceptLink,
     act: Callable[[], None],
+    user: LinkUser | None,
 ) -> LinkHandshake:
     """Carry out an `AcceptLink`. `act` has the machine's actions carried out."""
-    link = await _negotiate(runtime, machine, order, act)
+    link = await _negotiate(runtime, machine, order, act, user)
     try:
         handshake = LinkHandshake(runtime, link, runtime.keys)
         request = JoinRequest.from_wire(await handshake.receive_request())
@@ -57,10 +58,14 @@ async def accept_link(
 
 
 async def _negotiate(
-    runtime: Runtime, machine: PathMachine, order: AcceptLink, act: Callable[[], None]
+    runtime: Runtime,
+    machine: PathMachine,
+    order: AcceptLink,
+    act: Callable[[], None],
+    user: LinkUser | None,
 ) -> Link:
     path, transport = order.path, runtime.negotiated[order.path.transport]
-    pending = await transport.open(path.local, path.remote, mtu=order.mtu, dialler=False)
+    pending = await transport.open(path.local, path.remote, mtu=order.mtu, dialler=False, user=user)
     try:
         await pending.meet(order.token)
         machine.on_token(order.number, pending.token)

@@ -8,11 +8,12 @@ import trio
 
 from .._runtime.runtime import Runtime
 from ..protocols.control import Step
+from ..protocols.endpoint import MAX_LANES
 from ..protocols.errors import Reason
 from ..protocols.handshake import Refused
 from ..protocols.paths import Path, PathMachine, Redial, StartProbe
 from ..protocols.requests import ID_SIZE, JoinAnswer, JoinRequest
-from ..transports.link import Link, LinkError
+from ..transports.link import Link, LinkError, LinkUser
 from .agreement import Agreement, Dialled
 from .dialler import dial
 from .handshake import LinkHandshake
@@ -33,11 +34,12 @@ class ProbeTask:
         machine: PathMachine,
         order: StartProbe,
         act: Callable[[], None],
+        user: LinkUser | None,
     ) -> None:
         """`act` has the machine's actions carried out."""
         assert isinstance(agreement.side, Dialled)
         self._runtime, self._agreement, self._dialled = runtime, agreement, agreement.side
-        self._machine, self.order, self._act = machine, order, act
+        self._machine, self.order, self._act, self._user = machine, order, act, user
         self.step: Step = "connect"
         self._scope = trio.CancelScope()
         self._aborted: Reason | None = None
@@ -87,7 +89,9 @@ class ProbeTask:
 
     async def _negotiate(self, path: Path, mtu: int) -> Link:
         transport = self._runtime.negotiated[path.transport]
-        pending = await transport.open(path.local, path.remote, mtu=mtu, dialler=True)
+        pending = await transport.open(
+            path.local, path.remote, mtu=mtu, dialler=True, user=self._user, flow=self._flow(path)
+        )
         try:
             self._machine.on_token(self.order.number, pending.token)
             self._act()
@@ -98,6 +102,13 @@ class ProbeTask:
             return await pending.established()
         finally:
             pending.close()
+
+    def _flow(self, path: Path) -> int:
+        """Consecutive for a bond's lanes. One that failed tries another, and so another member."""
+        if path.lanes == 1:
+            return 0
+        first = MAX_LANES * (1 + self._agreement.ticket[0])  # of its id, which is no secret
+        return first + path.lane + self.order.failures * (path.lanes + 1)
 
     async def _join(self, link: Link) -> LinkHandshake:
         order, ticket = self.order, self._agreement.ticket

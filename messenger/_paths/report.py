@@ -1,4 +1,4 @@
-"""A connection's paths as users see them. Each change is announced once."""
+"""A connection's paths as users see them. A bond's lanes are one. Each change is announced once."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._runtime.runtime import Runtime
 from .._statistics import Peer, RailEvent, RailStatistics, State
 from ..protocols.connection import ConnectionCore, RailStatus
 from ..protocols.errors import Reason
-from ..protocols.paths import PathEntry, PathMachine
+from ..protocols.paths import SHORTAGES, PathEntry, PathMachine
 
 _PROBING = Reason("rdma_probing", "the RDMA paths are still being probed")
 _STALLED = Reason("stalled", "the peer answers on other rails but not on this one")
@@ -25,7 +25,7 @@ _Rails = Mapping[int, RailStatus]
 
 @dataclass(slots=True)
 class _History:
-    """Of one path, over the former lives of its rail."""
+    """Of one pair of endpoints, over the former lives of its links."""
 
     bytes_sent: int = 0
     bytes_received: int = 0
@@ -43,7 +43,7 @@ class RailReporter:
     ) -> None:
         self._runtime, self.peer, self._machine, self._core = runtime, peer, machine, core
         self.events = Broadcast()
-        self._histories: dict[PathEntry, _History] = {}
+        self._histories: dict[object, _History] = {}  # by pair
         self._entries: dict[int, PathEntry] = {}  # by rail, until its bytes are counted
 
     def on_rail_added(self, number: int) -> None:
@@ -52,7 +52,7 @@ class RailReporter:
     def on_rail_gone(self, rail: RailStatus) -> None:
         if (entry := self._entries.pop(rail.number, None)) is None:
             return  # it is counted already
-        history = self._histories.setdefault(entry, _History())
+        history = self._histories.setdefault(entry.path.pair, _History())
         history.bytes_sent += rail.bytes_sent
         history.bytes_received += rail.bytes_received
         self._runtime.retired.add(entry.path.local, rail.bytes_sent, rail.bytes_received)
@@ -64,7 +64,7 @@ class RailReporter:
 
     def statistics(self) -> tuple[RailStatistics, ...]:
         rails = self._core.rail_statuses()
-        return tuple(self._describe(entry, rails) for entry in self._machine.table)
+        return tuple(self._describe(lanes, rails) for lanes in self._pairs().values())
 
     def why_not_rdma(self) -> Reason:
         return self._why_not_rdma(self._core.rail_statuses())
@@ -72,21 +72,29 @@ class RailReporter:
     def publish(self, *, quiet: bool) -> None:
         """Announce whatever has changed, and unless `quiet` log it."""
         rails, former = self._core.rail_statuses(), self._histories
-        self._histories = {entry: former.get(entry) or _History() for entry in self._machine.table}
-        for entry, history in self._histories.items():
-            if entry.rail is not None and entry.rail not in rails:
+        pairs = self._pairs()
+        self._histories = {pair: former.get(pair) or _History() for pair in pairs}
+        for lanes, history in zip(pairs.values(), self._histories.values(), strict=True):
+            if any(each.rail is not None and each.rail not in rails for each in lanes):
                 continue  # it has been dropped, and the event that says why is next
+            entry = _best(lanes, rails)
             state, reason = self._state(entry, rails)
             before, history.announced = history.announced, (state, reason.code if reason else None)
             if before == history.announced:
                 continue
-            event = RailEvent(self.peer, self._describe(entry, rails), before and before[0])
+            event = RailEvent(self.peer, self._describe(lanes, rails), before and before[0])
             self.events.publish(event)
             self._runtime.events.publish(event)
             if event.previous == "down" and state == "active" and entry.reason:
                 reason = entry.reason  # that it is back matters more than its transport
             if not quiet:
                 self._log(entry, state, reason, first=before is None)
+
+    def _pairs(self) -> dict[object, list[PathEntry]]:
+        pairs: dict[object, list[PathEntry]] = {}
+        for entry in self._machine.table:
+            pairs.setdefault(entry.path.pair, []).append(entry)
+        return pairs
 
     def _is_rdma(self, entry: PathEntry) -> bool:
         return self._runtime.traits[entry.path.transport].remote_write
@@ -108,9 +116,9 @@ class RailReporter:
             return "standby", _DRAINED if rail.drained else entry.reason
         return "active", entry.reason if self._is_rdma(entry) else self._why_not_rdma(rails)
 
-    def _describe(self, entry: PathEntry, rails: _Rails) -> RailStatistics:
-        end, rail = entry.path.local, _rail_of(entry, rails)
-        history = self._histories.get(entry) or _History()
+    def _describe(self, lanes: list[PathEntry], rails: _Rails) -> RailStatistics:
+        entry, live = _best(lanes, rails), [r for each in lanes if (r := _rail_of(each, rails))]
+        end, history = entry.path.local, self._histories.get(entry.path.pair) or _History()
         state, reason = self._state(entry, rails)
         return RailStatistics(
             transport=end.transport,
@@ -124,18 +132,19 @@ class RailReporter:
             mtu=entry.mtu,
             local=end.address,
             remote=entry.path.remote.address,
-            bytes_sent=history.bytes_sent + (rail.bytes_sent if rail else 0),
-            bytes_received=history.bytes_received + (rail.bytes_received if rail else 0),
+            bytes_sent=history.bytes_sent + sum(rail.bytes_sent for rail in live),
+            bytes_received=history.bytes_received + sum(rail.bytes_received for rail in live),
             reason=reason,
-            step=None if rail else entry.step,
-            rtt=rail.rtt if rail else None,
-            rate=rail.rate if rail else None,
+            step=None if live else entry.step,
+            rtt=min((rail.rtt for rail in live), default=None),
+            rate=sum(rail.rate or 0 for rail in live) or None,
         )
 
     def _log(self, entry: PathEntry, state: State, reason: Reason | None, *, first: bool) -> None:
         level = logging.INFO
         if reason and reason.code not in _EXPECTED:
-            level = self._runtime.repeats.level(reason) if first else logging.WARNING
+            is_common = first or reason.code in SHORTAGES
+            level = self._runtime.repeats.level(reason) if is_common else logging.WARNING
         log.log(
             level,
             "%s: %s rail to %s (%s) is %s%s",
@@ -146,6 +155,16 @@ class RailReporter:
             state,
             f": {reason}" if reason else "",
         )
+
+
+def _best(lanes: list[PathEntry], rails: _Rails) -> PathEntry:
+    """The one that speaks for all. A bond works while any of its lanes does."""
+
+    def rank(entry: PathEntry) -> tuple[bool, ...]:
+        rail = _rail_of(entry, rails)
+        return (False, not rail.carries, rail.stalled) if rail else (True,)
+
+    return min(lanes, key=rank)
 
 
 def _rail_of(entry: PathEntry, rails: _Rails) -> RailStatus | None:

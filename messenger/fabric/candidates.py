@@ -114,9 +114,17 @@ def rdma_candidates(inventory: Inventory) -> list[Candidate]:
             end = replace(
                 row.endpoint, device=port.device, port=port.port, mtu=mtu, group=str(port)
             )
+            if members := _count_members(inventory, end):
+                end = replace(end, members=members)
             obstacle = port_fault(port) or row.obstacle or _row_fault(end, row.interfaces)
             found.append(Candidate(end, row.interfaces, obstacle))
     return found
+
+
+def _count_members(inventory: Inventory, end: Endpoint) -> int:
+    """Of the bond beneath it, up or not, so that the loss of one changes no offer."""
+    bonds = [each.name for each in inventory.stack(end.netdev) if each.kind == "bond"]
+    return sum(each.master in bonds for each in inventory.interfaces) if bonds else 0
 
 
 def _mtu(port: Port, row: Candidate) -> int:

@@ -12,7 +12,7 @@ import trio
 
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
-from ..transports.link import Link, LinkError, LinkListener, PendingLink, StreamLink
+from ..transports.link import Link, LinkError, LinkListener, LinkUser, PendingLink, StreamLink
 from ..transports.traits import RDMA, TCP
 from ._links import Latency, Nic, Socket, is_lossy
 from ._queue_pair import QueuePair, SimulatedDomain
@@ -124,7 +124,14 @@ class SimulatedRdma:
         self._domains: dict[Nic, SimulatedDomain] = {}
 
     async def open(
-        self, local: Endpoint, remote: Endpoint, *, mtu: int, dialler: bool
+        self,
+        local: Endpoint,
+        remote: Endpoint,
+        *,
+        mtu: int,
+        dialler: bool,
+        user: LinkUser | None = None,
+        flow: int = 0,
     ) -> PendingLink:
         await trio.lowlevel.checkpoint()
         nic = self._network.nics[local.address]

@@ -103,6 +103,9 @@ class Link(ABC):
     def close(self) -> None:
         """Free everything. Waiters wake, and all later calls raise LinkError. Safe twice."""
 
+    def on_joined(self) -> None:  # noqa: B027
+        """Its handshake is over, and it is now a rail."""
+
     def is_unreachable(self) -> bool:
         """Whether the peer's kernel or card is silent too, which a merely busy peer's is not."""
         return False
@@ -208,6 +211,16 @@ class DialledTransport(Protocol):
     async def dial(self, host: str, port: int, via: Endpoint | None = None) -> StreamLink: ...
 
 
+class LinkUser(Protocol):
+    """The connection that a negotiated link is for. Scarce memory goes to the busiest."""
+
+    def traffic(self) -> float:
+        """Bytes a second lately, on all of its rails."""
+
+    def needs_links(self) -> bool:
+        """Whether it has no other rail that could carry payload."""
+
+
 class NegotiatedTransport(Protocol):
     """One messenger's use of a transport whose ends find each other over another rail."""
 
@@ -215,8 +228,19 @@ class NegotiatedTransport(Protocol):
     def traits(self) -> Traits: ...
 
     async def open(
-        self, local: Endpoint, remote: Endpoint, *, mtu: int, dialler: bool
-    ) -> PendingLink: ...
+        self,
+        local: Endpoint,
+        remote: Endpoint,
+        *,
+        mtu: int,
+        dialler: bool,
+        user: LinkUser | None = None,
+        flow: int = 0,
+    ) -> PendingLink:
+        """With a `user`, the link's memory follows traffic, which the peer must know how to bear.
+
+        Links that a dialler gives consecutive `flow`s take different members of a bond.
+        """
 
     def close(self) -> None:
         """Close every link."""

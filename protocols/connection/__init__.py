@@ -6,6 +6,7 @@ These names are its whole interface. Nothing outside this folder imports the mod
 from .channels import CHANNEL_CLOSED, Limits
 from .core import CLOSED, REVOKED, ConnectionCore
 from .events import (
+    Busy,
     ChannelFinished,
     ChannelOpened,
     ChannelReady,
@@ -39,6 +40,7 @@ __all__ = [
     "CLOSED",
     "REVOKED",
     "TARGET",
+    "Busy",
     "ChannelFinished",
     "ChannelOpened",
     "ChannelReady",

@@ -13,15 +13,3 @@ cdef class Block:
     cpdef units(self, Py_ssize_t unit, Py_ssize_t size)
     cpdef fill(self, unit, body, units)
     cpdef divert_readers(self, units=*)
-
-
-cdef class Lender:
-    cdef dict[object, Block] _lent
-    cdef dict _loads, _passed_over
-    cdef object _events, _count
-
-    cpdef Py_ssize_t count_rails(self)
-    cpdef want(self, Block block, pieces, with_gaps)
-    cpdef Block on_lent(self, number, bytes targets)
-    cpdef end(self, Block block)
-    cpdef Block on_returned(self, number)

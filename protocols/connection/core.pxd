@@ -3,10 +3,11 @@ cimport cython
 from ..._bytes cimport Header
 from .channels cimport ChannelCore, ChannelTable
 from .outbound cimport Chunk, Grant, Outbound, PushPolicy, Segment
-from .rail cimport Rail, Retransmittable, quickest, quickest_lent
+from .rail cimport Rail, Retransmittable
 from .reassembly cimport Reassembly
 from .scheduler cimport Scheduler, SentSegments
 from .sequence cimport Sequencer
+from .striping cimport Striper
 
 cdef int ACK, CHUNK, PLACED, SEGMENT
 cdef Py_ssize_t ACK_EVERY, MAX_HELD, UNIT, _LOOK_AHEAD, _SEGMENT_SLACK
@@ -23,7 +24,7 @@ cdef class ConnectionCore:
     cdef public double deadline
     cdef public dict[object, ChannelCore] _held
     cdef public dict[object, Rail] _rails
-    cdef public list[Rail] _carriers
+    cdef public Striper _striper
     cdef public Reassembly _reassembly
     cdef public Sequencer _segments_in, _controls_in
     cdef Header _next_header
@@ -34,9 +35,9 @@ cdef class ConnectionCore:
     cdef dict[Rail, object] _signals
     cdef list _last_records
     cdef object _timeouts, _scratch, _features, _unserved_since, _last_loss
-    cdef object _events, _urgent, _resend, _controls
-    cdef long long _sources, _controls_numbered
-    cdef double _heartbeat, _peer_heartbeat, _tick_interval
+    cdef object _events, _urgent, _resend, _controls, _padding, _traffic
+    cdef long long _sources, _controls_numbered, _dropped_bytes
+    cdef double _heartbeat, _peer_heartbeat, _tick_interval, _next_report
     cdef bint _dialler, _peer_is_known, _busy
 
     cpdef bint try_send(self, channel, message, int kind, tag)
@@ -57,9 +58,9 @@ cdef class ConnectionCore:
     cpdef tuple next_record(self, double now)
     @cython.locals(segment=Segment)
     cdef tuple _next_scheduled(self, double now)
-    @cython.locals(grant=Grant)
+    @cython.locals(grant=Grant, rail=Rail, size=Py_ssize_t, left=Py_ssize_t, backlog=Py_ssize_t)
     cdef tuple _next_chunk(self, double now)
-    cdef Rail _rail_for_segment(self)
+    cdef Rail _rail_for_segment(self, double now)
     cdef tuple _chunk_record(self, Rail rail, Chunk chunk, double now)
     cdef _write_for(self, Rail rail, Chunk chunk)
     cdef tuple _record(

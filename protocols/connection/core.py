@@ -36,19 +36,21 @@ from ..records import (
     Damaged,
     Seal,
 )
+from ..traffic import TrafficMeter
 from ..transport import Traits
 from . import health
 from .channels import FORGOTTEN, ChannelTable, Limits
-from .events import ControlReceived, Ended, Event, RailDropped, RailsChanged
+from .events import Busy, ControlReceived, Ended, Event, RailDropped, RailsChanged
 from .health import Health, Timeouts
 from .outbound import Chunk, PushPolicy, Segment
 from .outputs import ChannelStatus, Head, LastRecord, Message, RailStatus, Record, Release, Write
-from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Rail, Retransmittable, quickest, quickest_lent
+from .rail import ACK_EVERY, LONG_QUEUE, SHORT_QUEUE, Padding, Rail, Retransmittable
 from .reader import RecordReader
 from .reassembly import Reassembly
 from .scheduler import Scheduler, SentSegments
 from .sequence import MAX_HELD, Sequencer
 from .states import CONNECTION, ConnectionState, Trigger, advance
+from .striping import Striper
 
 CLOSED = Reason("closed", "the connection was closed")
 REVOKED = Reason(
@@ -63,6 +65,7 @@ _CROWDED_HEARTBEAT = 4.0
 _SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of chunks
 _MAX_HEARTBEAT = 60.0
 _SUSPENDED = 5.0
+_TRICKLE = 4096  # bytes a second
 
 
 class _Control(Retransmittable):
@@ -113,8 +116,10 @@ class ConnectionCore:
         """The largest message that is copied into a segment, and not announced."""
 
         self._rails: dict[int, Rail] = {}
-        self._carriers: list[Rail] = []  # the rails that carry payload now
+        self._striper = Striper()
         self._signals: dict[Rail, int] = {}  # PING or ACK, for each rail that is due one
+        self._padding: tuple[Rail, int] | None = None
+        self._traffic, self._dropped_bytes, self._next_report = TrafficMeter(), 0, 0.0
 
         self._next_header = Header()
         self._sent = SentSegments()
@@ -168,7 +173,7 @@ class ConnectionCore:
         Whoever gives a buffer must end with `release_buffer`.
         """
         message = self._held[channel].inbound.take(into)
-        if self._urgent:
+        if self._urgent or (message is None and self._events):  # a grant may wait for its loan
             self.has_urgent = True
         return message
 
@@ -219,13 +224,13 @@ class ConnectionCore:
 
     # The driver's answers to events
 
-    def lend(self, block: int, targets: bytes) -> None:
+    def lend(self, block: int, targets: bytes, now: float) -> None:
         """The peer can now write to these, or with none nothing is lent."""
-        if unlent := self._reassembly.lend(block, targets):
+        if unlent := self._reassembly.lend(block, targets, now):
             self._channels.on_block(unlent)
 
-    def on_loan_returned(self, block: int) -> None:
-        if returned := self._reassembly.on_loan_returned(block):
+    def on_loan_returned(self, block: int, now: float) -> None:
+        if returned := self._reassembly.on_loan_returned(block, now):
             self._channels.on_block(returned)
 
     def on_source_returned(self, source: int) -> None:
@@ -320,7 +325,7 @@ class ConnectionCore:
         for queue in self._sent, self._resend, self._controls, self._signals:
             queue.clear()
         self._segments_in, self._controls_in = Sequencer(), Sequencer()
-        self._rails, self._carriers = {}, []
+        self._rails, self._striper.carriers, self._padding = {}, [], None
         self._events.append(Ended(reason, tuple(self._last_records)))
 
     def peer_hung_up(self) -> bool:
@@ -369,16 +374,25 @@ class ConnectionCore:
     def rail_statuses(self) -> dict[int, RailStatus]:
         return {number: self._status(rail) for number, rail in self._rails.items()}
 
+    def traffic(self, now: float) -> float:
+        """Bytes of payload a second lately, both ways. A trickle counts as 0."""
+        total = self._dropped_bytes
+        for rail in self._rails.values():
+            total += rail.bytes_sent + rail.bytes_received
+        rate = self._traffic.rate(total, now)
+        return rate if rate > _TRICKLE else 0.0
+
     def overdue_rails(self, now: float) -> list[int]:
         """Those on which the peer is late to confirm something."""
         return [number for number, rail in self._rails.items() if rail.is_overdue(now)]
 
     def _status(self, rail: Rail) -> RailStatus:
-        return rail.status(carries=rail in self._carriers)
+        return rail.status(carries=rail in self._striper.carriers)
 
     def _drop(self, rail: Rail, reason: Reason, now: float) -> None:
         del self._rails[rail.number]
         rail.dropped = True
+        self._dropped_bytes += rail.bytes_sent + rail.bytes_received
         self._signals.pop(rail, None)
         self._requeue(rail)
         rail.flight.clear()
@@ -406,10 +420,11 @@ class ConnectionCore:
         allowed = [rail for rail in self._rails.values() if rail.rank is not None]
         healthy = [rail for rail in allowed if rail.stalled is None]
         best = min(((rail.drained, rail.rank) for rail in healthy), default=None)
-        self._carriers = [rail for rail in healthy if (rail.drained, rail.rank) == best]
-        self._reassembly.set_writable([rail.number for rail in self._carriers if rail.writable])
+        carriers = [rail for rail in healthy if (rail.drained, rail.rank) == best]
+        self._striper.carriers, self._padding = carriers, None
+        self._reassembly.set_writable([rail.number for rail in carriers if rail.writable])
         self._choose_push()
-        self.was_usable |= self._peer_is_known and bool(self._carriers)
+        self.was_usable |= self._peer_is_known and bool(carriers)
         self._events.append(RailsChanged())
         self._tick_soon(now)
         if allowed:
@@ -420,7 +435,7 @@ class ConnectionCore:
                 self._give_up(now)
 
     def _choose_push(self) -> None:
-        self._push.choose(self._carriers if self._features & features.PUSH else [])
+        self._push.choose(self._striper.carriers if self._features & features.PUSH else [])
 
     # Output
 
@@ -440,6 +455,7 @@ class ConnectionCore:
         return not (
             self._events
             or self._signals
+            or self._padding
             or self._urgent
             or self._controls
             or self._resend
@@ -474,6 +490,11 @@ class ConnectionCore:
                 if not rail.blocked:
                     del self._signals[rail]
                     return self._record(rail, kind, int(self._heartbeat * 1000), [], None, now)
+        if self._padding:
+            (rail, size), self._padding = self._padding, None
+            if not rail.blocked:
+                pause = int(self._heartbeat * 1000)
+                return self._record(rail, PING, pause, [bytes(size)], Padding(size), now)
         self.has_urgent = False
         return None
 
@@ -481,7 +502,7 @@ class ConnectionCore:
         scheduler = self._scheduler
         chunk_is_next = scheduler.chunk_is_next()
         if (self._urgent or (scheduler.with_frames and not chunk_is_next)) and (
-            rail := self._rail_for_segment()
+            rail := self._rail_for_segment(now)
         ):
             segment = scheduler.take_segment(self._sent.numbered + 1, chunk_is_next, self._push)
             self._sent.add(segment)
@@ -492,25 +513,33 @@ class ConnectionCore:
         return self._next_chunk(now) if chunk_is_next else None
 
     def _next_chunk(self, now: float) -> Record | None:
-        grants = self._scheduler.next_grants()
+        scheduler, striper = self._scheduler, self._striper
+        grants = scheduler.next_grants()
         for index in range(min(len(grants), _LOOK_AHEAD)):
             grant = grants[index]
-            if rail := quickest_lent(self._carriers, grant.loans):
-                size = rail.chunk_size
-                if rail.number in grant.loans and not self._scheduler.may_be_overtaken():
-                    size = rail.write_size()
-                chunk = self._scheduler.take_chunk(index, size)
-                self._sent.charge(grant.announced, chunk.size)  # which it may overtake
-                number, parts, tag, _ = self._chunk_record(rail, chunk, now)
-                return number, parts, tag, self._write_for(rail, chunk)
-            if not grant.loans:
-                break
+            if grant.loans and (writers := striper.writers(grant.loans)):
+                if (rail := striper.for_write(writers, now)) is None:
+                    continue
+                size = rail.chunk_size if scheduler.may_be_overtaken() else rail.write_size()
+            else:
+                left = grant.size - grant.cut
+                backlog = scheduler.backlog(True) - left if len(striper.carriers) > 1 else 0
+                if (rail := striper.for_chunk(left, 0, max(backlog, 0), now)) is None:
+                    break
+                size = striper.chunk_size
+            chunk = scheduler.take_chunk(index, size)
+            self._sent.charge(grant.announced, chunk.size)  # which it may overtake
+            number, parts, tag, _ = self._chunk_record(rail, chunk, now)
+            return number, parts, tag, self._write_for(rail, chunk)
         return None
 
-    def _rail_for_segment(self) -> Rail | None:
-        if len(self._carriers) != 1:
-            return quickest(self._carriers, self._scheduler.next_size(), _SEGMENT_SLACK)
-        rail = self._carriers[0]
+    def _rail_for_segment(self, now: float) -> Rail | None:
+        if len(self._striper.carriers) != 1:
+            # Segments are delivered in order, so a late one would hold up other channels too.
+            backlog = self._scheduler.backlog(False) if len(self._channels.active) == 1 else 0
+            size = self._scheduler.next_size()
+            return self._striper.for_segment(size, _SEGMENT_SLACK, max(backlog - size, 0), now)
+        rail = self._striper.carriers[0]
         return None if rail.blocked or rail.in_flight >= rail.window + _SEGMENT_SLACK else rail
 
     def _next_queued(self, now: float) -> Record | None:
@@ -527,14 +556,17 @@ class ConnectionCore:
                 continue
             # Extra slack, or new segments would take each opening while all wait for this one.
             recut = isinstance(item, Chunk) and self._features & features.RECUT
-            if not (
-                rail := quickest(self._carriers, 0 if recut else item.size, 2 * _SEGMENT_SLACK)
-            ):
+            slack, backlog = 2 * _SEGMENT_SLACK, item.size * (len(self._resend) - 1)
+            if recut:
+                rail = self._striper.for_chunk(item.size, slack, backlog, now)
+            else:
+                rail = self._striper.for_segment(item.size, slack, backlog, now)
+            if rail is None:
                 break
             self._resend.popleft()
             if isinstance(item, Chunk):
-                if recut and item.size > rail.chunk_size:  # it was cut for a faster rail
-                    item, rest = item.split(rail.chunk_size)
+                if recut and item.size > self._striper.chunk_size:  # it was cut for a faster rail
+                    item, rest = item.split(self._striper.chunk_size)
                     self._resend.appendleft(rest)
                 # Never by remote write: the first copy may have arrived and ended the loan, and a
                 # write to that would break this rail too.
@@ -684,9 +716,8 @@ class ConnectionCore:
         if self.reason:
             return
         match message := control.decode(body, from_dialler=not self._dialler):
-            case control.RailDown(number, reason):
-                if rail := self._rails.get(number):
-                    self._drop(rail, reason, now)
+            case control.RailDown(number, reason) if number in self._rails:
+                self._drop(self._rails[number], reason, now)
             case control.RailStalled(number):
                 if rail := self._rails.get(number):
                     self._stall(rail, now)
@@ -724,6 +755,10 @@ class ConnectionCore:
         for rail in list(self._rails.values()):
             if not rail.dropped:
                 self._check(rail, now, unreachable=rail.number in unreachable)
+        self._padding = self._striper.padding_due(now)
+        if self.traffic(now) and now >= self._next_report:
+            self._next_report = now + 1
+            self._events.append(Busy())
         self._plan_tick(now)
         if self._unserved_since is not None:
             expiry = self._unserved_since + self._timeouts.reconnect
@@ -758,7 +793,6 @@ class ConnectionCore:
                 # Many rails' pings go in bunches, since waking costs far more than a ping.
                 rail.next_ping = now + pause if pause < 4 else (now + pause) // 2 * 2
                 self._signals[rail] = PING
-                rail.forget_slowness(now)
             return
         if not rail.is_overdue(now):
             return

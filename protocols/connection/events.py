@@ -94,6 +94,11 @@ class RailDropped:
 
 
 @dataclass(frozen=True, slots=True)
+class Busy:
+    """Payload is flowing. This comes about once a second, for as long as it does."""
+
+
+@dataclass(frozen=True, slots=True)
 class ControlReceived:
     message: PathMessage
 
@@ -120,6 +125,7 @@ Event: TypeAlias = (
     | JobEnded
     | RailsChanged
     | RailDropped
+    | Busy
     | ControlReceived
     | Ended
 )

@@ -69,6 +69,8 @@ cdef class Outbound:
     cdef _close_batch(self)
     cdef list _frame_batch(self)
     cpdef Py_ssize_t next_size(self)
+    @cython.locals(grant=Grant)
+    cpdef Py_ssize_t backlog(self)
     cpdef bint needs_own_segment(self)
     cpdef take_frames(self, Segment segment, PushPolicy push)
     cdef _push(self, Outgoing outgoing, Segment segment)

@@ -9,6 +9,7 @@ a block that was granted is always sent, whatever becomes of the channel.
 from __future__ import annotations
 
 from collections import deque
+from itertools import islice
 from typing import Final, TypeAlias
 
 from ..._bytes import batch_frame, frame_head
@@ -37,6 +38,7 @@ from .states import SENDING, SendState, Trigger, advance
 
 _OPEN: Final = SendState.OPEN
 _LONG_PATH = 0.005  # a round trip that costs a large message more than a copy does
+_BACKLOG_BLOCKS = 16
 _UNIT_CHANNELS = 1 << 15  # how many a record's header can name
 _WORTH_COPYING = 8 << 10  # a batch of larger messages is sent from their own memory
 
@@ -356,6 +358,17 @@ class Outbound:
         if isinstance(item, list):
             return sum([len(part) for part in item])
         return len(item[1]) if isinstance(item, tuple) else OVERHEAD
+
+    def backlog(self) -> int:
+        """About how many bytes could be sent now, if the rails had room."""
+        total = self._batch_cost
+        for grant in islice(self.uncut, _BACKLOG_BLOCKS):
+            total += grant.size - grant.cut
+        if self._frames:
+            item = self._frames[0][0]
+            size = sum(item.sizes) if isinstance(item, Outgoing) else self.next_size()
+            total += min(size * len(self._frames), self._window - self.credit)
+        return total
 
     def needs_own_segment(self) -> bool:
         return bool(self._frames) and type(self._frames[0][0]) is tuple

@@ -5,12 +5,16 @@ from .reader cimport RecordReader
 
 
 cdef Py_ssize_t MAX_BODY, UNIT, _CACHED_CHUNK, _MAX_WINDOW
-cdef double _CHUNK_TIME, _NEVER
+cdef double _CHUNK_TIME
 
 
 cdef class Retransmittable:
     cdef public bint arrived
     cdef public Py_ssize_t size
+
+
+cdef class Padding(Retransmittable):
+    pass
 
 
 cdef class Rail:
@@ -29,13 +33,9 @@ cdef class Rail:
     cdef long long _open_window, _min_chunk
     cdef double _timed_bytes, _timed_seconds
 
-    cpdef double delay(self, Py_ssize_t size)
+    cpdef double delay(self, Py_ssize_t size, double now)
     cpdef Py_ssize_t write_size(self)
     cpdef bint is_overdue(self, double now)
     @cython.locals(item=Retransmittable, size=Py_ssize_t, sent=double)
     cpdef confirm(self, long long count, double now)
     cdef _time_transfer(self, Py_ssize_t size, double seconds, bint was_full)
-
-
-cpdef Rail quickest(list[Rail] rails, Py_ssize_t size, Py_ssize_t slack)
-cpdef Rail quickest_lent(list[Rail] rails, dict loans)

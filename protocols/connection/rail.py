@@ -31,9 +31,7 @@ LONG_QUEUE: Final = 0.02
 _CHUNK_TIME = 0.001
 _CACHED_CHUNK = 512 << 10  # stays in a core's own cache between its seal and its copy
 _MAX_WINDOW = 32 << 20
-_NEVER = float("inf")
 _GUESSED_RATE = 128e6
-_SCHEDULING_DELAY = 0.1  # a busy host can make any rail look this late, which is no cause to copy
 _LATE_SAMPLES = 3  # that must all be late before the path counts as longer
 
 
@@ -42,6 +40,13 @@ class Retransmittable:
 
     arrived: bool
     size: int
+
+
+class Padding(Retransmittable):
+    """The body of a ping that times a rail. It is the exception, and is never sent again."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.arrived = size, False
 
 
 class Rail:
@@ -112,9 +117,12 @@ class Rail:
             answered=self.answered,
         )
 
-    def delay(self, size: int) -> float:
+    def delay(self, size: int, now: float) -> float:
         """When `size` more bytes would have crossed, in seconds from now."""
-        return self.rtt + (max(0, self.in_flight - ACK_EVERY) + size) / self.rate
+        delay = self.rtt
+        if self.in_flight > ACK_EVERY:  # and one that is late is likely to be as late again
+            delay = max(delay + (self.in_flight - ACK_EVERY) / self.rate, now - self.progress)
+        return delay + size / self.rate
 
     def write_size(self) -> int:
         """A lent block is not striped, so it is cut only to be confirmed well within patience."""
@@ -149,7 +157,10 @@ class Rail:
             else:
                 was_full = self.in_flight + total >= self.window
                 self.path_rtt = min(self.path_rtt, now - sent)
-                self._time_transfer(total, now - max(began, self.progress), was_full)
+                seconds = now - max(began, self.progress)
+                if isinstance(item, Padding) and total > self.rate * seconds:
+                    self._timed_bytes = self._timed_seconds = 0.0  # its slowness is over
+                self._time_transfer(total, seconds, was_full)
                 if was_full:
                     self._measure_if_due(now)
             self.timed_at = now
@@ -190,34 +201,3 @@ class Rail:
             least = max(4 * self._min_chunk, 2 * self.chunk_size + ACK_EVERY)
             wanted = max(rate * (2 * self.path_rtt + self.queue_time), least)
             self.window += int(min(wanted, _MAX_WINDOW) - self.window) // 4
-
-    def forget_slowness(self, now: float) -> None:
-        """A rail that is avoided for being slow is never measured, so in time it is retried."""
-        if self.rate < _GUESSED_RATE and now - self.timed_at > 2:
-            self.rate *= 2
-            self._timed_bytes, self._timed_seconds = UNIT, UNIT / self.rate
-
-
-def quickest(rails: list[Rail], size: int, slack: int) -> Rail | None:
-    """The rail that would deliver first, unless it is better to wait for a full one."""
-    best, best_delay, bound = None, _NEVER, _NEVER
-    for rail in rails:
-        delay = rail.delay(size or rail.chunk_size)
-        bound = min(bound, 4 * delay + 0.01)
-        if delay < best_delay and not rail.blocked and rail.in_flight < rail.window + slack:
-            best, best_delay = rail, delay
-    return best if best_delay <= bound else None
-
-
-def quickest_lent(rails: list[Rail], loans: dict[int, bytes]) -> Rail | None:
-    """As `quickest`, for a chunk. It waits for a rail that it can write on, unless that is slow."""
-    if not loans:
-        return quickest(rails, 0, 0)
-    bound = _NEVER
-    for rail in rails:
-        bound = min(bound, 4 * rail.delay(rail.traits.min_chunk) + _SCHEDULING_DELAY)
-    lent = []
-    for rail in rails:
-        if rail.number in loans and rail.rtt + rail.traits.min_chunk / rail.rate <= bound:
-            lent.append(rail)
-    return quickest(lent or rails, 0, 0)

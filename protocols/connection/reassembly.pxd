@@ -1,6 +1,7 @@
 cimport cython
 
-from .block cimport Block, Lender
+from .block cimport Block
+from .lender cimport Lender
 
 cdef Py_ssize_t UNIT
 
@@ -19,6 +20,6 @@ cdef class Reassembly:
     cdef _send_grants(self, channel)
     cpdef Block open_pushed(self, number, channel, message, view)
     cpdef list take_early(self, last)
-    cpdef Block on_loan_returned(self, number)
+    cpdef Block on_loan_returned(self, number, double now)
     cdef Block _wanting(self, number, Py_ssize_t unit, Py_ssize_t size)
     cpdef Block land(self, rail, number, Py_ssize_t unit, Py_ssize_t size, body)

@@ -21,8 +21,9 @@ from .. import frames
 from ..errors import ProtocolError
 from ..frames import BLOCK, MIN_PULL, PUSHED, TRANSFERS, UNIT, Frame, frame
 from ..records import Body
-from .block import Block, Lender, LoanState
+from .block import Block, LoanState
 from .events import Event
+from .lender import Lender
 from .outputs import TARGET
 from .reader import RecordReader
 from .sequence import HOLDING_COST
@@ -149,14 +150,14 @@ class Reassembly:
         """Drop the rest of a block."""
         self._blocks.pop(block.number, None)
 
-    def lend(self, number: int, targets: bytes) -> Block | None:
+    def lend(self, number: int, targets: bytes, now: float) -> Block | None:
         """Return the block, if it is not lent after all."""
-        if block := self._lender.on_lent(number, targets):
+        if block := self._lender.on_lent(number, targets, now):
             self._send_grants(block.channel)
         return None if targets else block
 
-    def on_loan_returned(self, number: int) -> Block | None:
-        if block := self._lender.on_returned(number):
+    def on_loan_returned(self, number: int, now: float) -> Block | None:
+        if block := self._lender.on_returned(number, now):
             self._send_grants(block.channel)
         return block
 

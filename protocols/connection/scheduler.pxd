@@ -17,6 +17,8 @@ cdef class Scheduler:
     @cython.locals(outbound=Outbound)
     cpdef Py_ssize_t next_size(self)
     @cython.locals(outbound=Outbound)
+    cpdef Py_ssize_t backlog(self, bint of_chunks)
+    @cython.locals(outbound=Outbound)
     cpdef Segment take_segment(self, long long number, bint urgent_only, PushPolicy push)
     @cython.locals(outbound=Outbound)
     cpdef next_grants(self)

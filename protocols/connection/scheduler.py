@@ -61,6 +61,14 @@ class Scheduler:
         outbound = self.with_frames[0][2]
         return 1 + outbound.next_size()
 
+    def backlog(self, of_chunks: bool) -> int:
+        """Of the channel whose turn it is for a chunk, or else for frames."""
+        turns = self.with_chunks if of_chunks else self.with_frames
+        if not turns:
+            return 0
+        outbound = turns[0][2]
+        return outbound.backlog()
+
     def take_segment(self, number: int, urgent_only: bool, push: PushPolicy) -> Segment:
         segment = Segment(number, self._last_pushed)
         while self.urgent and segment.size < MAX_INLINE:

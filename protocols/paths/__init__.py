@@ -17,13 +17,14 @@ from .actions import (
     SendControl,
     StartProbe,
 )
-from .machine import UNKNOWN_CONNECTION, PathMachine, Role
+from .machine import SHORTAGES, UNKNOWN_CONNECTION, PathMachine, Role
 from .path import DIALLED, Distance, Path
 from .peer import Contact
 from .table import PathEntry
 
 __all__ = [
     "DIALLED",
+    "SHORTAGES",
     "UNKNOWN_CONNECTION",
     "AbortAttempt",
     "AcceptLink",

@@ -15,9 +15,11 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Container, Mapping, Sequence, Set
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Final, TypeAlias
 
+from .. import features
 from ..control import (
     Drain,
     LinkReady,
@@ -26,9 +28,10 @@ from ..control import (
     NewOffer,
     PathMessage,
     ProbeFailed,
+    RailDown,
     Step,
 )
-from ..endpoint import MTUS, Endpoint
+from ..endpoint import MAX_LANES, MTUS, Endpoint
 from ..errors import ProtocolError, Reason
 from ..handshake import Hello
 from ..offer import Offer
@@ -50,7 +53,7 @@ from .actions import (
 from .path import Distance, Path
 from .peer import Contact, is_same_place
 from .probe import Probe
-from .retry import MAX_WAIT, RetryState
+from .retry import MAX_WAIT, RetryState, Shortage
 from .table import PathEntry, PathTable
 
 MAX_RAILS: Final = 64
@@ -63,6 +66,8 @@ _TOO_MANY = Reason(
 _REPLACED = Reason("replaced", "the dialler has made this rail anew")
 _NOT_NEEDED = Reason("replaced", "another probe has made this rail")
 _OUTRANKED = Reason("outranked", "another pair has its port")
+SHORTAGES: Final = ("memlock", "registered_limit")
+"""The codes of a link that had no memory, which says nothing of its path."""
 _LAST_RESORT = 1 << 16  # a rank after any transport's
 _PROBES_PER_SECOND = 100  # of paths that have worked, for all of a messenger's connections
 
@@ -125,6 +130,7 @@ class PathMachine:
         self._numbered = FIRST_RAIL
         self._probes: dict[int, Probe] = {}
         self._retries: dict[object, RetryState] = {}
+        self._shortage = Shortage()
         self._dialled: Path | None = None  # where the user's address last led
         self._dialable: dict[object, Path] = {}  # those offered lately that need no other rail
         self._next_review = math.inf
@@ -141,6 +147,14 @@ class PathMachine:
     def can_serve(self) -> bool:
         """Whether any offered path could carry payload, if it worked."""
         return any(self._rank_of(path) is not None for path in self._ranked)
+
+    def has_fallback(self) -> bool:
+        """Whether a rail that is not negotiated may carry payload."""
+        paths = (entry.path for entry in self.table.rails().values())
+        return any(self._rank_of(p) is not None for p in paths if not self._is_negotiated(p))
+
+    def _is_negotiated(self, path: Path) -> bool:
+        return self._transports[path.transport].negotiated
 
     def pair_for(self, transport: str, local: str, remote: str) -> Path | None:
         """The offered pair that a link between these addresses stands for, though it is untied."""
@@ -189,9 +203,10 @@ class PathMachine:
             self._actions.append(DropRail(former.rail, _REPLACED))
             former.mark_down(_REPLACED, "traffic", now)
         entry = self.table.entry(path)
+        lanes = [each for each in self.table.rails().values() if each.path.pair == path.pair]
         entry.rail, entry.newest, entry.mtu = number, number, mtu or path.mtu
         entry.drained_here = entry.drained_by_peer = False
-        entry.reason = _remark(entry)
+        entry.reason = lanes[0].reason if lanes else _remark(entry)
         self._actions.append(AddRail(number, path, self._rank_of(path)))
         if self._early_drains.pop(number, False):
             self._set_drain(number, entry, False, True)
@@ -203,6 +218,8 @@ class PathMachine:
         entry.mark_down(reason, "traffic", now)
         if self._is_dialler:
             self._retry(None if entry.path.is_dialled else entry.path).on_lost(now)
+            if reason.code in SHORTAGES:
+                self._shortage.on_refused(now, self._chance())
             self._actions.append(PingRails())  # the others may have gone the same way
             self._review(now)
 
@@ -275,6 +292,10 @@ class PathMachine:
                 self._set_offers(self.ours, offer, now)
             case LinkRequest():
                 self._on_link_request(message)
+            case RailDown(number, reason) if reason.code in SHORTAGES:
+                self.table.explain_loss(number, reason)  # its link was seen to close first
+            case LinkRefused(number, why) if why.code in SHORTAGES and number in self._probes:
+                self._actions.append(AbortAttempt(number, why))  # it may come at any step
             case LinkReady(number, answer) | LinkRefused(number, answer):
                 if number in self._probes:
                     self._actions.append(AnswerProbe(number, answer))
@@ -286,7 +307,8 @@ class PathMachine:
         if number in self._accepting:
             self._send(LinkReady(number, token))
         elif (probe := self._probes.get(number)) and probe.path and probe.mtu:
-            self._send(LinkRequest(number, probe.path.local, probe.path.remote, probe.mtu, token))
+            path = probe.path
+            self._send(LinkRequest(number, path.local, path.remote, probe.mtu, token, path.lane))
 
     # The listener
 
@@ -307,8 +329,8 @@ class PathMachine:
         path = self.offered_path(request.dialler, request.listener)
         if isinstance(path, Reason):
             return self._refuse(number, path)
-        negotiated = self._transports[path.transport].negotiated
-        if not negotiated or mtu not in MTUS or number in self._accepting:
+        path = replace(path, lane=request.lane)
+        if not self._is_negotiated(path) or mtu not in MTUS or number in self._accepting:
             raise ProtocolError("the peer asked for a malformed RDMA rail")
         if len(self._accepting) + len(self.table.rails()) >= MAX_RAILS:
             return self._refuse(number, _TOO_MANY)
@@ -332,7 +354,7 @@ class PathMachine:
     def _on_failure_report(self, report: ProbeFailed, now: float) -> None:
         if report.rail in self._accepting:
             self._actions.append(AbortAttempt(report.rail, report.reason))
-        entry = self.table.entry(Path(report.listener, report.dialler))
+        entry = self.table.entry(Path(report.listener, report.dialler, lane=report.lane))
         if entry.rail is None:
             entry.mark_down(report.reason, report.step, now)
         elif entry.rail == report.rail:
@@ -355,6 +377,11 @@ class PathMachine:
             else:
                 self._actions.append(action)
         if self._next_review <= now:
+            self._review(now)
+
+    def on_busy(self, now: float) -> None:
+        """Payload is flowing, which may earn the connection memory that it was refused."""
+        if self._shortage.on_busy(now):
             self._review(now)
 
     def _is_only(self, probe: Probe) -> bool:
@@ -406,12 +433,15 @@ class PathMachine:
         retry, path = probe.retry, probe.path or self._own_path()
         vanished = probe.step == "mtu" and failure.code in ("probe_timeout", "retry_exceeded")
         smaller_mtu = probe.mtu // 2 if vanished and probe.mtu and probe.mtu > MTUS[0] else None
-        retry.on_failed(now, self._max_wait(retry, all_rails), smaller_mtu, self._chance())
+        if failure.code in SHORTAGES and self._is_served():
+            self._shortage.on_refused(now, self._chance())
+        else:
+            retry.on_failed(now, self._max_wait(retry, all_rails), smaller_mtu, self._chance())
         if path and (entry := self.table.entry(path)).rail is None:
             step: Step | None = probe.step
             if probe.path and retry.joined_at is None:
                 failure = diagnosis
-            elif entry.reason and failure.code != "wrong_peer":
+            elif entry.reason and failure.code not in ("wrong_peer", *SHORTAGES):
                 failure, step = entry.reason, entry.step  # it is still down for that reason
             self._report_failure(number, path, failure, step, now)
         return self._review(now)
@@ -419,6 +449,8 @@ class PathMachine:
     def _note_success(self, number: int, path: Path, now: float) -> None:
         probe = self._finish_probe(number)
         self._retry(path).on_joined(now)
+        if self._is_negotiated(path):
+            self._shortage.on_granted()
         if probe is None or probe.path is None:  # it was dialled by the user's address
             self._dialled = path
             self._retry(None).on_joined(now)
@@ -447,8 +479,8 @@ class PathMachine:
         is_news = entry.reason is None or entry.reason.code != reason.code
         entry.mark_down(reason, step, now)
         # The listener holds its end of a negotiated link until it hears.
-        if not path.is_dialled and (is_news or self._transports[path.transport].negotiated):
-            self._send(ProbeFailed(number, path.local, path.remote, reason, step))
+        if not path.is_dialled and (is_news or self._is_negotiated(path)):
+            self._send(ProbeFailed(number, path.local, path.remote, reason, step, path.lane))
 
     def _retry(self, path: Path | None) -> RetryState:
         """None stands for dialling the user's address afresh."""
@@ -477,6 +509,8 @@ class PathMachine:
             # A connection with no rail at all takes even one that flaps.
             due = max(retry.retry_at, retry.held_until if served else 0)
             if path:
+                if served and self._is_negotiated(path):
+                    due = max(due, self._shortage.retry_at)
                 rivals = (rival for other, rival in better if other.conflicts(path))
                 due = max([due, *(rival.preferred_until(self._step_time) for rival in rivals)])
                 better.append((path, retry))
@@ -501,7 +535,20 @@ class PathMachine:
         wanted: list[Path | None] = [p for p in self._ranked if not any(map(p.conflicts, live))]
         if self._own_path() and not any(path.is_dialled for path in live):
             wanted.append(None)
-        return wanted
+        return wanted + self._missing_lanes(live)
+
+    def _missing_lanes(self, live: list[Path]) -> list[Path]:
+        """The further links of the bonds that work. They leave room for other pairs' probes."""
+        if not self._terms.features & features.LANES:
+            return []
+        keys, bonds = {path.key for path in live}, {p.pair: p for p in live if p.lanes > 1}
+        lanes = (
+            replace(path, lane=lane)
+            for lane in range(1, MAX_LANES)
+            for path in bonds.values()
+            if lane < path.lanes and self._is_negotiated(path)
+        )
+        return [p for p in lanes if p.key not in keys][: max(MAX_RAILS - 8 - len(live), 0)]
 
     def _start_probe(self, path: Path | None, retry: RetryState, now: float) -> None:
         self._numbered = number = self._numbered + 1

@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import Final, Literal
 
-from ..endpoint import Endpoint, TransportName
+from ..endpoint import MAX_LANES, Endpoint, TransportName
 from ..errors import Reason
 
 DIALLED: Final = "dialled"
@@ -31,10 +31,21 @@ class Path:
     distance: Distance = Distance.SAME_SUBNET
     shares: Literal["local", "remote"] | None = None
     """The end with fewer selectors. Its groups serve each selector of the other end."""
+    lane: int = 0
+    """Over a bond a pair has a link for each member, and each is a path of its own."""
+
+    @property
+    def pair(self) -> tuple[object, ...]:
+        """What its lanes have in common."""
+        return self.local.key, self.remote.key
 
     @property
     def key(self) -> tuple[object, ...]:
-        return self.local.key, self.remote.key
+        return (*self.pair, self.lane) if self.lane else self.pair
+
+    @property
+    def lanes(self) -> int:
+        return min(max(self.local.members, self.remote.members), MAX_LANES)
 
     @property
     def transport(self) -> TransportName:
@@ -59,7 +70,9 @@ class Path:
     def conflicts(self, other: Path) -> bool:
         """Whether the two are alternatives, of which only one may be a rail."""
         ours, theirs = self.groups, other.groups
-        return self.transport == other.transport and (ours[0] == theirs[0] or ours[1] == theirs[1])
+        if self.transport != other.transport or (ours[0] != theirs[0] and ours[1] != theirs[1]):
+            return False
+        return self.lane == other.lane or self.pair != other.pair
 
     @property
     def warning(self) -> Reason | None:

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 MAX_WAIT = 30.0
+_MAX_IDLE_WAIT, _MAX_BUSY_WAIT = 300.0, 16.0
 _STEADY = 10.0  # a rail that lives this long is not flapping
 
 
@@ -54,3 +55,37 @@ class RetryState:
 
     def on_host_changed(self) -> None:
         self.retry_at, self.failures = 0.0, min(self.failures, 3)
+
+
+class Shortage:
+    """When to ask again for links that either end had no memory for.
+
+    The busiest connections get that memory. So a busy one asks again soon, and an idle one so
+    seldom that thousands cost their listener little.
+    """
+
+    def __init__(self) -> None:
+        self.retry_at = 0.0
+        self._refusals = self._busy_tries = 0
+        self._refused_at = self._busy_at = -math.inf
+
+    def on_refused(self, now: float, chance: float) -> None:
+        if now >= self.retry_at:  # probes that were made side by side count once
+            wait = min(2.0 * 4 ** min(self._refusals, 8), _MAX_IDLE_WAIT)
+            self.retry_at, self._refused_at = now + wait * (1 - chance / 2), now
+            self._refusals += 1
+
+    def on_granted(self) -> None:
+        self.retry_at, self._refusals = 0.0, 0
+
+    def on_busy(self, now: float) -> bool:
+        """Return whether the wait has ended."""
+        if now - self._busy_at > _STEADY:
+            self._busy_tries = 0
+        self._busy_at = now
+        due = self._refused_at + min(0.5 * 2 ** min(self._busy_tries, 8), _MAX_BUSY_WAIT)
+        if not due <= now < self.retry_at:
+            return False
+        self.retry_at = now
+        self._busy_tries += 1
+        return True

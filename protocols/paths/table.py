@@ -69,6 +69,11 @@ class PathTable:
         """The entries that have a rail, by its number."""
         return {entry.rail: entry for entry in self if entry.rail is not None}
 
+    def explain_loss(self, number: int, cause: Reason) -> None:
+        for entry in self:
+            if entry.rail is None and entry.newest == number:
+                entry.reason = cause
+
     def explain_losses(self, ends: Container[Endpoint], cause: Reason, now: float) -> None:
         """A link may fail before its host says why. Give the cause to those that just did."""
         for entry in self:

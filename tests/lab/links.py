@@ -13,6 +13,7 @@ from messenger.transports.link import LinkError
 from messenger.transports.rdma import Rdma
 from tests import conformance
 from tests.conformance import KIB, MIB, failure, greet, noise, pin
+from tests.rdma.resizing import IdleUser, keep_resizing
 
 from . import guest
 
@@ -46,8 +47,8 @@ async def swap(value=None):
     return await guest.receive()
 
 
-async def connect(rdma, rail):
-    pending = await rdma.open(*endpoints(rail), mtu=4096, dialler=DIALLER)
+async def connect(rdma, rail, user=None):
+    pending = await rdma.open(*endpoints(rail), mtu=4096, dialler=DIALLER, user=user)
     await pending.meet(await swap(pending.token))
     await swap()
     return await pending.established()
@@ -65,6 +66,23 @@ async def conform(rail, name):
         await swap()
         link.close()
     assert open_nodes() == []
+
+
+async def resize_under_load(rail):
+    """Return the sizes of pool that the link had while bytes went both ways."""
+    async with open_rdma() as rdma, trio.open_nursery() as nursery:
+        link, sizes = await connect(rdma, rail, IdleUser()), set()
+        await conformance.greet(link, DIALLER)
+        nursery.start_soon(keep_resizing, link, DIALLER, 0.02)
+        for seed in range(12):
+            data = conformance.noise(seed, 100 * KIB)
+            async with trio.open_nursery() as sending:
+                sending.start_soon(conformance.send_all, link, data)
+                assert await conformance.receive_exactly(link, len(data)) == data
+            sizes.add(link.pool.size)
+        await swap()
+        nursery.cancel_scope.cancel()
+    return sizes
 
 
 async def load_until_failure(link, pause):

@@ -66,6 +66,15 @@ def test_conformance(lab, rail, check):
     pair.results()
 
 
+@pytest.mark.parametrize("rail", RAILS)
+def test_pools_change_under_load(lab, rail):
+    lab.fabric("iwarp", reuse=True)
+    pair = Pair(lab, links.resize_under_load, rail)
+    pair.connect()
+    pair.relay()
+    assert all(len(sizes) > 1 for sizes in pair.results())
+
+
 def test_no_receiver_was_ever_unready(lab):
     lab.fabric("iwarp", reuse=True)
     before = lab.b.rdma_counters("rxe2"), lab.b.netdev_counters("eth2")

@@ -9,6 +9,7 @@ from ..support import KIB, MIB, SECRET
 
 MANAGEMENT = "192.0.2.2"
 VLANS = ["vlan=100", "vlan=200"]
+AWAIT_MEMBERS = "while grep -q 'MII Status: down' /proc/net/bonding/bond0; do sleep 0.1; done"
 MIXED = [0, 100, 4 * MIB, 5000, 70 * KIB]
 
 
@@ -45,6 +46,24 @@ def test_one_channel_spans_two_vlans(lab):
     assert min(first, second) * 4096 > 4 * MIB and management < 20 * KIB
     a.close()
     b.close()
+
+
+def test_a_bond_carries_rdma_and_survives_the_loss_of_either_member(lab):
+    lab.fabric("bond")
+    a, b = pair(lab.a, lab.b, MANAGEMENT, rails=["bond0"], window=4 * MIB)
+    for end in a, b:
+        end.until("rdma", "active", 1)
+    a.pour([100, MIB, 70 * KIB])
+    for member in "eth1", "eth2":
+        lab.sh(f"ip link set {member} down")  # at both ends, since these cables carry no signal
+        b.received(more=12)
+        lab.sh(f"ip link set {member} up; {AWAIT_MEMBERS}")
+    total = a.stop()
+    assert b.received(total=total) == total
+    assert carry(a, b, MIXED, 5).keys() == {("rdma", "bond0")}
+    assert [host.sh("rdma resource show qp").count("type RC") for host in lab.hosts] == [2, 2]
+    assert [len(end.rails("rdma", "active")) for end in (a, b)] == [1, 1]
+    assert not any("is down" in end.log() for end in (a, b))
 
 
 def test_rdma_on_one_host_only(lab):

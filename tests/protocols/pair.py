@@ -56,12 +56,12 @@ class End:
             self.events.append(event)
             if isinstance(event, LoanWanted):
                 self.lent.append(event.block)
-                self.core.lend(event.block, TARGET.pack(4096, 7, len(event.pieces)))
+                self.core.lend(event.block, TARGET.pack(4096, 7, len(event.pieces)), 0)
                 self.events[-1] = replace(event, pieces=None)  # which hold the memory
             elif isinstance(event, LoanEnded) and self.slow_loans is not None:
                 self.slow_loans.append(event.block)
             elif isinstance(event, LoanEnded):
-                self.core.on_loan_returned(event.block)
+                self.core.on_loan_returned(event.block, 0)
             elif isinstance(event, SourceReleased):
                 self.core.on_source_returned(event.source)
 

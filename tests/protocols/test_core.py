@@ -125,14 +125,14 @@ def test_memory_is_lent_and_released_by_events():
     (wanted,) = b.seen(LoanWanted)
     a.feed(b.output())
     assert a.core.next_record(0) is None  # there is no grant until the peer can write
-    b.core.lend(wanted.block, targets := TARGET.pack(4096, 7, len(data)))
+    b.core.lend(wanted.block, targets := TARGET.pack(4096, 7, len(data)), 0)
     a.feed(b.output())
     ((_, _, tag, write),) = iter(lambda: a.core.next_record(0), None)
     assert (tag, write.targets, write.size) == (5, targets, len(data))
     wanted.pieces[:] = write.block.gather()  # as a card would
     b.feed(write.notice)
     assert b.seen(LoanEnded) and b.received(1) == []  # nor a message until it no longer can
-    b.core.on_loan_returned(wanted.block)
+    b.core.on_loan_returned(wanted.block, 0)
     assert b.received(1) == [data]
     assert not a.seen(MessageReleased)
     a.feed(b.output())

@@ -468,7 +468,7 @@ def test_whole_messages_are_held_to_the_window():
 @pytest.mark.parametrize(("channel", "is_whole"), [((1 << 15) - 1, True), (1 << 15, False)])
 def test_only_a_channel_that_a_header_can_name_sends_whole_messages(channel, is_whole):
     outbound, push = Outbound(channel, 0, Sizes.within(MIB, MIB), deque(), deque()), PushPolicy()
-    push.choose(opened("fast")[0].core._carriers)
+    push.choose(opened("fast")[0].core._striper.carriers)
     assert outbound.commit(bytes(SIZE), RAW, 0, push)
     assert outbound.needs_own_segment() == is_whole
 

@@ -42,7 +42,7 @@ def test_a_later_write_waits_for_the_loan_of_a_cancelled_one_that_was_whole():
     later = write(a, b"2")
     settle(a, b)
     assert pool[:1] == b"1"
-    b.core.on_loan_returned(*b.slow_loans)
+    b.core.on_loan_returned(*b.slow_loans, 0)
     settle(a, b)
     assert pool[:1] == b"2" and a.seen(JobEnded)[1:] == [JobEnded(later, None)]
 
@@ -52,7 +52,7 @@ def test_a_cancelled_write_that_was_whole_no_longer_counts_against_the_limit():
     jobs = [write(a, b"2") for _ in range(MAX_OPEN_PARTS)]
     a.core.stop_job(job, 0, force=False)
     settle(a, b)
-    b.core.on_loan_returned(*b.slow_loans)
+    b.core.on_loan_returned(*b.slow_loans, 0)
     settle(a, b)
     assert a.seen(JobEnded)[1:] == [JobEnded(each, None) for each in jobs]
 

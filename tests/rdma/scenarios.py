@@ -22,6 +22,7 @@ from messenger.protocols.connection import TARGET
 from messenger.protocols.endpoint import Endpoint
 from messenger.transports.link import LinkError
 from messenger.transports.rdma import Rdma
+from messenger.transports.rdma._pools import FIRST, IDLE
 from tests import conformance
 from tests.conformance import (
     KIB,
@@ -37,6 +38,7 @@ from tests.conformance import (
     send_all,
     take_back,
 )
+from tests.rdma.resizing import IdleUser, keep_reading, keep_resizing
 from tests.standin import Event, Fabric, Wire
 
 SCENARIOS = []
@@ -91,19 +93,21 @@ class Bench:
                 card.port.add_address(f"fe80::{lid}", ifindex=LO)
                 card.port.add_address(end.address, ifindex=LO)
         self.card, self.port = self.cards[0], self.cards[0].port
-        self.changed = trio.Event()
+        self.changed, self.user = trio.Event(), None
         self.rdma = Rdma(
             nursery, max_registered=max_registered, on_change=lambda: self.changed.set()
         )
 
-    async def open(self, dialler=True, mtu=4096):
+    async def open(self, dialler=True, mtu=4096, flow=0):
         local, remote = self.ends if dialler else reversed(self.ends)
-        return await self.rdma.open(local, remote, mtu=mtu, dialler=dialler)
+        return await self.rdma.open(
+            local, remote, mtu=mtu, dialler=dialler, user=self.user, flow=flow
+        )
 
-    async def connect(self, *, mtu=4096, prove=True):
+    async def connect(self, *, mtu=4096, prove=True, flow=0):
         pending, links = [], []
         try:
-            pending.append(await self.open(mtu=mtu))
+            pending.append(await self.open(mtu=mtu, flow=flow))
             pending.append(await self.open(dialler=False))
             await pending[1].meet(pending[0].token)
             await pending[0].meet(pending[1].token)
@@ -157,6 +161,47 @@ async def conformance_suite(variant):
                 link.close()
             await wait_for(lambda: all(map(bench.is_empty, bench.cards)))
         assert bench.port.bytes_written > 2 * MIB
+
+
+@scenario("no-inline", "inline")
+async def conformance_while_pools_change(variant):
+    async with open_bench() as bench:
+        bench.card.max_inline, bench.user = 0 if variant == "no-inline" else 48, IdleUser()
+        for check in conformance.CHECKS:
+            print(check.__name__)
+            links = await bench.connect()
+            async with trio.open_nursery() as nursery:
+                for seed, link in enumerate(links):
+                    nursery.start_soon(keep_resizing, link, seed)
+                await both(check, *links)
+                nursery.cancel_scope.cancel()
+            for link in links:
+                link.close()
+        assert bench.card.registrations > 5 * len(conformance.CHECKS)
+
+
+@scenario()
+async def an_idle_link_gives_its_pool_back_with_no_help_from_traffic():
+    async with open_bench() as bench:
+        bench.user = IdleUser()
+        links = await bench.connect()
+        async with trio.open_nursery() as nursery:
+            assert links[0].resize(IDLE) and not links[0].resize(FIRST)
+            assert bench.card.pinned_bytes == FIRST.size + IDLE.size
+            nursery.start_soon(keep_reading, links[1])
+            await wait_for(links[0].finish_resize)
+            nursery.cancel_scope.cancel()
+        assert bench.card.pinned_bytes == IDLE.size == 12 * KIB
+
+
+@scenario()
+async def consecutive_flows_take_different_members_of_a_bond_both_ways():
+    async with open_bench() as bench:
+        await bench.connect()
+        assert not bench.port.members_used(4)
+        for flow in range(40, 44):
+            await bench.connect(flow=flow)
+        assert all(card.port.members_used(4) == {0, 1, 2, 3} for card in bench.cards)
 
 
 @scenario()

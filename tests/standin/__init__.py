@@ -80,10 +80,14 @@ class Port(ctypes.Structure):
         ("bytes_written", c_uint64),
         *_words("infiniband active mtu lid grh_required wire wire_mtu"),
         *_words("last_mtu last_traffic_class last_sl last_pkey last_global"),
-        *_words("last_timeout last_retry_count last_rnr_retry"),
+        *_words("last_timeout last_retry_count last_rnr_retry _flow_mask"),
         ("_pkeys", c_uint16 * 8),
         ("rows", _Row * 32),
     ]
+
+    def members_used(self, count):
+        """Those of a bond of 2, 4 or 8 to which its queue pairs' flow labels have hashed."""
+        return {flow % count for flow in range(32) if self._flow_mask >> flow & 1}
 
     @property
     def pkeys(self):

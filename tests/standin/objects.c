@@ -242,6 +242,8 @@ static int enter_rtr(struct shared_qp *qp, struct port *port, const struct ibv_q
 	port->last_mtu = qp->mtu = 128u << attr->path_mtu;
 	port->last_traffic_class = av->grh.traffic_class;
 	port->last_sl = av->sl;
+	if (av->grh.flow_label)
+		port->flow_mask |= 1u << (av->grh.flow_label >> 1) % 32;
 	port->last_pkey = qp->pkey;
 	port->last_global = av->is_global;
 	return 0;

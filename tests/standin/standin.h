@@ -32,7 +32,7 @@ enum {
 	MAX_PORTS = 2,
 	MAX_GIDS = 32,
 	MAX_PKEYS = 8,
-	MAX_QUEUES = 2048,
+	MAX_QUEUES = 8192,
 	MAX_MRS = 16384,
 	MAX_MWS = 65536,
 	MAX_MWS_PER_CONTEXT = 16384,
@@ -64,6 +64,7 @@ struct port {
 	uint32_t infiniband, active, mtu, lid, grh_required, wire, wire_mtu;
 	uint32_t last_mtu, last_traffic_class, last_sl, last_pkey, last_global;
 	uint32_t last_timeout, last_retry_count, last_rnr_retry;
+	_Atomic uint32_t flow_mask;
 	uint16_t pkeys[MAX_PKEYS];
 	struct row rows[MAX_GIDS];
 };

@@ -16,7 +16,6 @@ from ..link import Link, LinkError
 from . import _reasons
 from ._device import Device
 from ._link import RdmaLink
-from ._memory import Pool
 from ._route import FULL_MEMBER, PARTITION, find_port, gid_of, locate
 
 _VERSION = 1
@@ -31,6 +30,11 @@ def _field(token: object, name: str, allowed: range | tuple[int, ...]) -> int:
     return value
 
 
+def _flow_label(flow: int) -> int:
+    """Its low 14 bits become the UDP source port, whose last bit a Linux bond's hash ignores."""
+    return 1 << 19 | flow << 1 & 0x3FFF
+
+
 def _bare(endpoint: Endpoint) -> bytes:
     return endpoint.address.partition("%")[0].encode()
 
@@ -38,15 +42,15 @@ def _bare(endpoint: Endpoint) -> bytes:
 class Pending(ABC):
     """The `PendingLink` of a queue pair."""
 
-    def __init__(self, link: RdmaLink, pool: Pool) -> None:
+    def __init__(self, link: RdmaLink) -> None:
         self._link = link
         self._met = False
         self._handed_over = False
         self.token: dict[str, Any] = {
             "version": _VERSION,
             "kind": link.local.kind,
-            "slots": pool.slots,
-            "slot_size": pool.slot_size,
+            "slots": link.pool.slots,
+            "slot_size": link.pool.slot_size,
         }
 
     async def meet(self, token: object) -> None:
@@ -94,9 +98,9 @@ class ByHand(Pending):
     """Moves the queue pair through its states itself, from what the tokens say."""
 
     def __init__(
-        self, link: RdmaLink, pool: Pool, device: Device, port: PortAttributes, mtu: int
+        self, link: RdmaLink, device: Device, port: PortAttributes, mtu: int, flow: int
     ) -> None:
-        super().__init__(link, pool)
+        super().__init__(link)
         self._device = device
         ceiling = min(mtu, port.mtu, link.local.mtu or mtu)
         self.token.update(
@@ -107,6 +111,8 @@ class ByHand(Pending):
             pkey=link.source.pkey,
             grh=int(port.ethernet or port.grh_required),
         )
+        if flow:
+            self.token["flow"] = _flow_label(flow)
 
     async def _aim(self, token: object) -> None:
         path = self._path(token)
@@ -128,6 +134,9 @@ class ByHand(Pending):
         path.mtu = min(self.token["mtu"], _field(token, "mtu", MTUS))
         path.qpn = _field(token, "qpn", _24_BITS)
         path.send_psn, path.receive_psn = self.token["psn"], _field(token, "psn", _24_BITS)
+        path.flow_label = self.token.get("flow", 0)
+        if isinstance(token, dict) and "flow" in token:
+            path.flow_label = _field(token, "flow", range(1 << 20))
         other_subnet = ours[:8] != theirs[:8]
         path.with_grh = bool(_field(token, "grh", (0, 1)) or self.token["grh"] or other_subnet)
         if local.kind == "ib":
@@ -152,8 +161,8 @@ class ByHand(Pending):
 class ByCm(Pending):
     """Leaves that to rdma_cm, which iWARP requires."""
 
-    def __init__(self, link: RdmaLink, pool: Pool, nursery: trio.Nursery, dialler: bool) -> None:
-        super().__init__(link, pool)
+    def __init__(self, link: RdmaLink, nursery: trio.Nursery, dialler: bool) -> None:
+        super().__init__(link)
         self._nursery = nursery
         self._dialler = dialler
 

@@ -9,6 +9,7 @@ task's `send` or `receive_into` has polled it first.
 from __future__ import annotations
 
 import errno
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,12 +24,13 @@ from ..._pieces import Pieces
 from ...fabric.verbs import describe
 from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
-from ..link import Link, LinkError, Loan, Pin
+from ..link import Link, LinkError, LinkUser, Loan, Pin
 from . import _reasons
 from ._device import Device
 from ._domain import RdmaDomain, RdmaPin
 from ._handle import Handle
 from ._memory import Budget, Pool
+from ._pools import PoolTable
 from ._route import Source
 
 _ready_or_arm, _woken = lib.msgr_link_ready_or_arm, lib.msgr_link_woken
@@ -54,6 +56,9 @@ class Allowance:
     may_write: bool
     stop_writes: Callable[[Reason], None]
     """Tells the transport that this path refuses them."""
+    table: PoolTable
+    user: LinkUser | None
+    """None if its pool is fixed, and so not in the table."""
 
 
 class RdmaLink(Link):
@@ -66,13 +71,18 @@ class RdmaLink(Link):
         "_has_used_pins",
         "_id",
         "_io",
+        "_moved",
+        "_next_report",
         "_parked",
         "_pid",
         "_pointer",
         "_watching",
         "cm_watcher",
         "handle",
+        "is_rail",
         "local",
+        "pinned",
+        "pool",
         "remote",
         "source",
     )
@@ -98,6 +108,8 @@ class RdmaLink(Link):
         self._pid = os.getpid()
         self._device = device
         self._allowance = allowance
+        self.pool, self.pinned, self.is_rail = allowance.pool, allowance.pool.size, False
+        self._moved, self._next_report = lib.msgr_link_moved(pointer), math.inf
         self._has_used_pins = False
         self._watching = False
         self._parked = trio.lowlevel.ParkingLot()
@@ -105,6 +117,8 @@ class RdmaLink(Link):
             allowance.domain.stop_link = self.fail
         device.links[link_id] = self
         device.hold()
+        if allowance.user:
+            allowance.table.add(self, allowance.user)
 
     def send(self, *parts: bytes | memoryview) -> int:
         return self._io.send(list(parts))
@@ -143,6 +157,8 @@ class RdmaLink(Link):
     async def _wait(self, to_write: bool) -> None:
         if self._pointer is None:
             self.handle.check()
+        if self._moved[0] > self._next_report:
+            self._report()
         if _ready_or_arm(self._pointer, to_write):
             await trio.lowlevel.checkpoint()
         elif self._watching:
@@ -162,6 +178,8 @@ class RdmaLink(Link):
 
     def rearm(self) -> None:
         if self._watching and self._pointer is not None:
+            if self._moved[0] > self._next_report:
+                self._report()
             _woken(self._pointer)
             if _ready_or_arm(self._pointer, False):  # so it may not be armed
                 self.wake()
@@ -170,6 +188,36 @@ class RdmaLink(Link):
         # A forked child shares its parent's epoll set, and must leave it alone.
         if self._watching and os.getpid() == self._pid:
             trio.lowlevel.notify_closing(self._fd)
+
+    def on_joined(self) -> None:
+        if self._pointer is not None and (user := self._allowance.user):
+            self.is_rail, self._next_report = True, 0
+            self._allowance.table.on_joined(user)
+
+    def _report(self) -> None:
+        assert self._allowance.user
+        table = self._allowance.table
+        self._next_report = table.on_traffic(self, self._allowance.user, self._moved[0])
+
+    def resize(self, pool: Pool) -> bool:
+        """Begin to move to another pool, unless that cannot be pinned. Then `finish_resize`."""
+        if self._pointer is None or not self._allowance.budget.allows(pool.size):
+            return False
+        if lib.msgr_link_resize(self._pointer, (pool.slot_size, pool.ring_size)):
+            return False
+        self.pool = pool
+        self._charge(self.pinned + pool.size)
+        return True
+
+    def finish_resize(self) -> bool:
+        if self._pointer is None or not lib.msgr_link_finish_resize(self._pointer):
+            return False
+        self._charge(self.pool.size)
+        return True
+
+    def _charge(self, pinned: int) -> None:
+        self._allowance.budget.charge(pools=pinned - self.pinned)
+        self.pinned = pinned
 
     @property
     def domain(self) -> RdmaDomain | None:
@@ -232,7 +280,9 @@ class RdmaLink(Link):
         self._pointer = None
         self._io.close()
         self.handle.close(reason, self._device.nursery)
-        self._allowance.budget.charge(pools=-self._allowance.pool.size)
+        self._allowance.budget.charge(pools=-self.pinned, links=-1)
+        if self._allowance.user:
+            self._allowance.table.remove(self, self._allowance.user)
         if not self._allowance.domain.has_windows:
             self._allowance.domain.close(self._device.nursery)
         del self._device.links[self._id]

@@ -1,17 +1,18 @@
 """How much memory is pinned, and how much more may be.
 
 Two limits apply: `max_registered` to one messenger, and RLIMIT_MEMLOCK to the whole process. Under
-each, large pools stop at a quarter, and regions take at most half of what pools leave. So there is
-always room for the small pool of another link, until links themselves have used it up. What the
-user registers is bounded by the second alone.
+each, regions take at most half of what pools leave, so that they cannot keep a new link out. What
+the user registers is bounded by the second alone.
 """
 
 from __future__ import annotations
 
 import errno
 import math
+import mmap
 import os
 import resource
+import socket
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from ..link import LinkError
 
 KIB = 1024
 _CAP_IPC_LOCK = 1 << 14
+_QUEUES = 64 * KIB  # about what a card pins for one link's queues, which counts against memlock
 _RAISE_MEMLOCK = (
     "Raise it with LimitMEMLOCK=infinity (systemd), --ulimit memlock=-1 (Docker), "
     "/etc/security/limits.conf, or in the shell:\n$ ulimit -l unlimited"
@@ -36,9 +38,11 @@ class Pool:
 
     @property
     def size(self) -> int:
-        return self.slots * self.slot_size + self.ring_size
+        """In whole pages."""
+        return -(-(self.slots * self.slot_size + self.ring_size) // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
+# For peers that cannot resize theirs. _pools.py has the rest.
 SMALL = Pool(slots=24, slot_size=8 * KIB, ring_size=64 * KIB)
 LARGE = Pool(slots=64, slot_size=32 * KIB, ring_size=1024 * KIB)
 
@@ -47,6 +51,7 @@ LARGE = Pool(slots=64, slot_size=32 * KIB, ring_size=1024 * KIB)
 class _Account:
     pools: int = 0
     regions: int = 0
+    links: int = 0
     lock: threading.RLock = field(default_factory=threading.RLock)
 
     @property
@@ -60,7 +65,7 @@ class _Account:
         return self.regions + size <= (limit - self.pools) / 2
 
     def clear(self) -> None:
-        self.pools = self.regions = 0
+        self.pools = self.regions = self.links = 0
         self.lock = threading.RLock()
 
 
@@ -88,26 +93,57 @@ def memlock_limit(*, siw: bool) -> float:
 @dataclass(slots=True)
 class Budget:
     max_registered: int
+    memlock: float = math.inf
+    """As it was when the last link was made."""
     _own: _Account = field(default_factory=_Account)
 
-    def choose_pools(self, memlock: float) -> list[Pool]:
-        """The pools to try for a new link, best first. The kernel has the last word on memlock."""
-        if self._own.total + SMALL.size > self.max_registered:
-            raise LinkError(
-                Reason(
-                    "registered_limit",
-                    f"an RDMA link needs {SMALL.size // KIB} KiB of registered memory, and "
-                    f"{self._own.total // KIB} KiB of {self.max_registered // KIB} KiB are in use",
-                    "Raise max_registered.",
-                )
-            )
-        if self._own.fits_large_pool(self.max_registered) and _process.fits_large_pool(memlock):
+    @property
+    def limit(self) -> float:
+        """The most that this messenger could pin, beside the process's others."""
+        return min(self.max_registered, self.memlock - (_process.pools - self._own.pools))
+
+    def allows(self, size: int) -> bool:
+        """By `max_registered`. The kernel has the last word on memlock."""
+        return self._own.total + size <= self.max_registered
+
+    def room(self) -> float:
+        """What is left, by our estimate, for pools and one more link's queues."""
+        return min(self.max_registered - self._own.total, self._memlock_room())
+
+    def _memlock_room(self) -> float:
+        return self.memlock - _process.total - (_process.links + bool(_process.links)) * _QUEUES
+
+    def _is_memlock_tighter(self) -> bool:
+        return self._memlock_room() < self.max_registered - self._own.total
+
+    def cost(self, pinned: int) -> int:
+        """How much of `room` a link takes."""
+        return pinned + _QUEUES * self._is_memlock_tighter()
+
+    def shortage(self, *, is_shared: bool) -> Reason:
+        """Why there is no room for a link. No figure in it changes, so it is logged once."""
+        needs = f"each RDMA link needs {SMALL.size // KIB} KiB"
+        if is_shared:
+            needs += f", and {socket.gethostname()} keeps its memory for the busiest peers"
+        if self._is_memlock_tighter():
+            detail = f"the limit on locked memory is {int(self.memlock) // KIB} KiB, {needs}"
+            return Reason("memlock", detail, _RAISE_MEMLOCK)
+        detail = f"max_registered is {self.max_registered // KIB} KiB, {needs}"
+        return Reason("registered_limit", detail, "Raise max_registered.")
+
+    def choose_fixed_pools(self) -> list[Pool]:
+        """For a link whose peer cannot resize, best first."""
+        if not self.allows(SMALL.size):
+            raise LinkError(self.shortage(is_shared=False))
+        own, process = self._own, _process
+        if own.fits_large_pool(self.max_registered) and process.fits_large_pool(self.memlock):
             return [LARGE, SMALL]
         return [SMALL]
 
-    def charge(self, *, pools: int) -> None:
+    def charge(self, *, pools: int, links: int = 0) -> None:
         for account in (self._own, _process):
             account.pools += pools
+            account.links += links
 
     def take_region(self, size: int, memlock: float, *, limited: bool) -> None:
         """Any thread may call this and `return_region`."""

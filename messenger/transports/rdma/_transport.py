@@ -17,7 +17,7 @@ from ...fabric import verbs
 from ...protocols.endpoint import Endpoint
 from ...protocols.errors import Reason
 from ...protocols.frames import BLOCK
-from ..link import LinkError, PendingLink
+from ..link import LinkError, LinkUser, PendingLink
 from ..traits import RDMA
 from . import _reasons
 from ._connect import ByCm, ByHand
@@ -25,6 +25,7 @@ from ._device import Device
 from ._domain import RdmaDomain
 from ._link import Allowance, RdmaLink
 from ._memory import Budget, Pool, memlock_limit, memlock_reason
+from ._pools import FIRST, PoolTable
 from ._route import Source, find_port, gid_of, locate
 
 # A limit of 0 gives EPERM.
@@ -50,6 +51,7 @@ class Rdma:
         self._nursery = nursery
         self._on_change = on_change
         self._budget = Budget(max_registered)
+        self._pools = PoolTable(self._budget, nursery)
         self._relaxed_ordering = relaxed_ordering
         self._copying: set[tuple[object, ...]] = set()  # the paths that have refused a write
         self._devices: dict[str, Device] = {}
@@ -59,19 +61,28 @@ class Rdma:
         self._closed = False
 
     async def open(
-        self, local: Endpoint, remote: Endpoint, *, mtu: int, dialler: bool
+        self,
+        local: Endpoint,
+        remote: Endpoint,
+        *,
+        mtu: int,
+        dialler: bool,
+        user: LinkUser | None = None,
+        flow: int = 0,
     ) -> PendingLink:
         gid_of(remote)
+        if user and self._pools.is_refusing(user):  # which a crowd must hear at little cost
+            raise LinkError(self._budget.shortage(is_shared=True))
         device = await self._hold_device(str(local.device))
         try:
             port = find_port(await device.read_ports(), local)
             source = locate(port, local, remote)
-            link, pool = await self._create_link(device, port, local, remote, source, dialler)
+            link = await self._create_link(device, port, local, remote, source, dialler, user)
         finally:
             device.release()
         if not port.iwarp:
-            return ByHand(link, pool, device, port, mtu)
-        pending = ByCm(link, pool, self._nursery, dialler)
+            return ByHand(link, device, port, mtu, flow)
+        pending = ByCm(link, self._nursery, dialler)
         try:
             await pending.bind()
         except BaseException:
@@ -116,13 +127,16 @@ class Rdma:
         remote: Endpoint,
         source: Source,
         dialler: bool,
-    ) -> tuple[RdmaLink, Pool]:
-        memlock = memlock_limit(siw=port.siw)
+        user: LinkUser | None,
+    ) -> RdmaLink:
+        memlock = self._budget.memlock = memlock_limit(siw=port.siw)
+        if user:
+            self._pools.admit(user)
         config = ffi.new("struct msgr_link_config *")
         config.id, config.dialler = next(self._link_ids), dialler
         config.relaxed_ordering = self._relaxed_ordering
         config.port, config.pkey_index = port.number, source.pkey_index
-        for pool in self._budget.choose_pools(memlock):
+        for pool in [FIRST] if user else self._budget.choose_fixed_pools():
             pointer, error, step = await self._try_pool(device, config, pool)
             if not error:
                 path = local.device, local.port, local.address, remote.address
@@ -132,13 +146,17 @@ class Rdma:
                     self._domain_of(pointer, device, memlock),
                     may_write=port.max_message >= BLOCK and path not in self._copying,
                     stop_writes=partial(self._stop_writes, path),
+                    table=self._pools,
+                    user=user,
                 )
                 link = RdmaLink(config.id, pointer, device, local, remote, source, allowance)
                 if device.handle.closed:
                     link.fail(device.handle.closed)
                 link.handle.check()
-                return link, pool
+                return link
         reason = memlock_reason(error, step) if error in _NO_MEMORY else None
+        if reason and user:
+            self._pools.on_refused(user)
         raise LinkError(reason or _reasons.setup_failed(error, step, local, remote))
 
     def _domain_of(self, link: Any, device: Device, memlock: float) -> RdmaDomain:
@@ -158,14 +176,13 @@ class Rdma:
             log.warning("remote writes are stopped: %s", reason)
 
     async def _try_pool(self, device: Device, config: Any, pool: Pool) -> tuple[Any, int, str]:
-        config.slots, config.slot_size = pool.slots, pool.slot_size
-        config.ring_size = pool.ring_size
+        config.slots, config.pool = pool.slots, (pool.slot_size, pool.ring_size)
         link, step = ffi.new("struct msgr_link **"), ffi.new("const char **")
         # Charged beforehand, so that links being made side by side see each other.
-        self._budget.charge(pools=pool.size)
+        self._budget.charge(pools=pool.size, links=1)
         try:
             error = await device.handle.run(lib.msgr_link_create, config, link, step, abandon=False)
         finally:
             if not link[0]:
-                self._budget.charge(pools=-pool.size)
+                self._budget.charge(pools=-pool.size, links=-1)
         return link[0], error, verbs.text(step[0])
