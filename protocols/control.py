@@ -99,7 +99,7 @@ class ProbeFailed:
 PathMessage: TypeAlias = (
     RailDown | Drain | NewOffer | LinkRequest | LinkReady | LinkRefused | ProbeFailed
 )
-"""Those for the path machine. The core acts on the rest, and on `RailDown` for a rail that is up."""
+"""Those for the path machine. The core acts on the rest, and on `RailDown` if the rail is up."""
 Message: TypeAlias = RailStalled | Close | PathMessage
 
 

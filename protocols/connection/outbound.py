@@ -9,7 +9,6 @@ a block that was granted is always sent, whatever becomes of the channel.
 from __future__ import annotations
 
 from collections import deque
-from itertools import islice
 from typing import Final, TypeAlias
 
 from ..._bytes import batch_frame, frame_head
@@ -362,7 +361,8 @@ class Outbound:
     def backlog(self) -> int:
         """About how many bytes could be sent now, if the rails had room."""
         total = self._batch_cost
-        for grant in islice(self.uncut, _BACKLOG_BLOCKS):
+        for index in range(min(len(self.uncut), _BACKLOG_BLOCKS)):
+            grant = self.uncut[index]
             total += grant.size - grant.cut
         if self._frames:
             item = self._frames[0][0]

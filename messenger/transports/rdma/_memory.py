@@ -92,6 +92,8 @@ def memlock_limit(*, siw: bool) -> float:
 
 @dataclass(slots=True)
 class Budget:
+    """What one messenger has pinned, and may pin. Its links and domains charge it."""
+
     max_registered: int
     memlock: float = math.inf
     """As it was when the last link was made."""
