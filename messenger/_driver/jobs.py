@@ -17,7 +17,7 @@ from .pins import PinTable
 
 
 class JobDriver:
-    """One share or transfer, from its start until nothing touches its memory."""
+    """One share, transfer or ping, from its start until nothing touches its memory."""
 
     def __init__(self, driver: ConnectionDriver) -> None:
         self._driver, self._core = driver, driver.core
@@ -44,6 +44,11 @@ class JobDriver:
         finally:
             if not self._ended.is_set():
                 await self.stop()
+
+    async def ping(self) -> None:
+        """Wait for the peer to confirm a ping, one at a time. That holds no memory to take back."""
+        self._start(lambda: self._core.start_ping(trio.current_time()))
+        await self._wait()
 
     def _start(self, start: Callable[[], int]) -> None:
         try:

@@ -37,7 +37,7 @@ cdef class ConnectionCore:
     cdef object _timeouts, _scratch, _features, _unserved_since, _last_loss
     cdef object _events, _urgent, _resend, _controls, _padding, _traffic
     cdef long long _sources, _controls_numbered, _dropped_bytes
-    cdef double _heartbeat, _peer_heartbeat, _tick_interval, _next_report
+    cdef double _heartbeat, _peer_heartbeat, _tick_interval, _next_report, _pinged_at
     cdef bint _dialler, _peer_is_known, _busy
 
     cpdef bint try_send(self, channel, message, int kind, tag)

@@ -40,7 +40,7 @@ from ..traffic import TrafficMeter
 from ..transport import Traits
 from . import health
 from .channels import FORGOTTEN, ChannelTable, Limits
-from .events import Busy, ControlReceived, Ended, Event, RailDropped, RailsChanged
+from .events import Busy, ControlReceived, Ended, Event, JobEnded, RailDropped, RailsChanged
 from .health import Health, Timeouts
 from .outbound import Chunk, PushPolicy, Segment
 from .outputs import ChannelStatus, Head, LastRecord, Message, RailStatus, Record, Release, Write
@@ -66,6 +66,7 @@ _SEGMENT_SLACK = 128 << 10  # lets small messages pass a window that is full of 
 _MAX_HEARTBEAT = 60.0
 _SUSPENDED = 5.0
 _TRICKLE = 4096  # bytes a second
+_PING_JOB = 0  # shares and transfers count from 1
 
 
 class _Control(Retransmittable):
@@ -120,6 +121,7 @@ class ConnectionCore:
         self._signals: dict[Rail, int] = {}  # PING or ACK, for each rail that is due one
         self._padding: tuple[Rail, int] | None = None
         self._traffic, self._dropped_bytes, self._next_report = TrafficMeter(), 0, 0.0
+        self._pinged_at = math.inf  # until `start_ping` is answered
 
         self._next_header = Header()
         self._sent = SentSegments()
@@ -473,6 +475,13 @@ class ConnectionCore:
         """Make sure that every rail has something for the peer to confirm."""
         self._signals.update((rail, PING) for rail in self._rails.values() if not rail.flight)
 
+    def start_ping(self, now: float) -> int:
+        """Ping the rail that a small message would take: a job that ends with the peer's answer."""
+        self._pinged_at = now
+        if rail := self._rail_for_segment(now):
+            self._signals[rail] = PING
+        return _PING_JOB
+
     def request_acknowledgement(self) -> None:
         """Have the peer confirm at once the records that have been taken so far."""
         for rail in self._rails.values():
@@ -662,6 +671,9 @@ class ConnectionCore:
     def _on_record(self, rail: Rail, header: Header, body: Body, now: float) -> None:
         if header.confirmed != rail.confirmed:
             rail.confirm(header.confirmed, now)
+            if rail.answered >= self._pinged_at:  # on any rail, since the first may have failed
+                self._pinged_at = math.inf
+                self._events.append(JobEnded(_PING_JOB, None))
             if rail.stalled is not None:
                 rail.stalled = None
                 self._reroute(now)
