@@ -72,9 +72,12 @@ class Hello:
     max_message_size: int
     max_depth: int
     max_elements: int
+    visitor: bool = False
+    """It dials only to test the paths, so the listener's program need not hear of it."""
 
     def to_wire(self) -> dict[str, Any]:
-        return {key: getattr(self, name) for key, (name, _) in _HELLO_FIELDS.items()}
+        fields = {key: getattr(self, name) for key, (name, _) in _HELLO_FIELDS.items()}
+        return fields | {"visitor": True} if self.visitor else fields
 
     @classmethod
     def from_wire(cls, value: object) -> Hello:
@@ -84,7 +87,7 @@ class Hello:
             raise ProtocolError("the peer sent a malformed hello")
         known = {name: value[key] for key, (name, _) in _HELLO_FIELDS.items()}
         known["name"] = printable(known["name"], 255)
-        hello = cls(**known)
+        hello = cls(**known, visitor=value.get("visitor") is True)
         if (
             hello.window < MIN_WINDOW
             or min(hello.max_message_size, hello.max_depth, hello.max_elements) < 1
@@ -105,6 +108,7 @@ class Hello:
             min(self.max_message_size, peer.max_message_size),
             min(self.max_depth, peer.max_depth),
             min(self.max_elements, peer.max_elements),
+            peer.visitor,
         )
 
 

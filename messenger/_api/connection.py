@@ -96,7 +96,8 @@ class Connection(trio.abc.AsyncResource):
                 self._on_ended(self)
                 self._close_backlogs()
                 self._paths.on_event(event)
-                level = logging.INFO if reason.code in (CLOSED.code, "aborted") else logging.WARNING
+                is_expected = reason.code in (CLOSED.code, "aborted") or self._driver.terms.visitor
+                level = logging.INFO if is_expected else logging.WARNING
                 text = "%s: connection to %s ended: %s"
                 log.log(level, text, self._runtime.name, self.peer.name, reason)
             case _:

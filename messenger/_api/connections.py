@@ -175,7 +175,8 @@ class ConnectionTable:
     def admit(self, agreement: Agreement) -> Iterator[PathDriver]:
         connection = self._add(agreement)
         try:
-            self._coming_up.add(connection)
+            if not agreement.terms.visitor:
+                self._coming_up.add(connection)
             yield connection._paths
         except BaseException:
             connection._driver.abort("its handshake failed")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import trio
 
 from .._errors import ConfigError
@@ -9,6 +11,7 @@ from .._runtime.runtime import Runtime
 from ..fabric.address import Address, is_loopback
 from ..protocols.errors import Reason
 from ..protocols.handshake import Refused
+from ..protocols.offer import Offer
 from ..protocols.requests import FIRST_RAIL, ConnectAnswer, ConnectRequest
 from ..transports.link import LinkError, StreamLink
 from .agreement import Agreement, Dialled
@@ -74,7 +77,7 @@ async def _request(
     else:
         await runtime.monitor.start()
         ours = runtime.monitor.offer(narrow=address.selectors)
-    request = ConnectRequest(FIRST_RAIL, ours)
+    request = ConnectRequest(FIRST_RAIL, _as_visitor(ours) if runtime.hello.visitor else ours)
     answer = ConnectAnswer.from_wire(await handshake.request(request.to_wire()))
     await trio.lowlevel.checkpoint_if_cancelled()  # the messenger may have closed
     terms = runtime.hello.agree(handshake.peer)
@@ -82,3 +85,8 @@ async def _request(
     assert contact
     side = Dialled(address, keys, contact, answer.ports, handshake.rtt)
     return Agreement(terms, answer.ticket, (ours, answer.offer), loopback, side), handshake
+
+
+def _as_visitor(offer: Offer) -> Offer:
+    """One that has no RDMA says that it wants none, or release 1 would warn of the fallback."""
+    return replace(offer, reason=offer.reason and Reason("rdma_off", offer.reason.detail))

@@ -78,6 +78,7 @@ class PathDriver:
         self._user = Usage(self._core, self._machine, runtime.now) if can_resize else None
         peer = Peer(terms.name, terms.incarnation)
         self.reporter = RailReporter(runtime, peer, self._machine, self._core)
+        self.reporter.is_visit = terms.visitor
         self._probes: dict[int, ProbeTask] = {}
         self._accepting: dict[int, trio.CancelScope] = {}
         self._settled = trio.Event()
@@ -158,7 +159,8 @@ class PathDriver:
     def _add_rail(self, action: AddRail, joined: LinkHandshake) -> None:
         number, path = action.number, action.path
         traits = self._runtime.traits[path.transport]
-        if path.warning and not traits.remote_write:  # its own reason is why RDMA is not in use
+        # Its own reason is why RDMA is not in use.
+        if path.warning and not traits.remote_write and not self._agreement.terms.visitor:
             self._runtime.monitor.warn(path.warning)
         self.reporter.on_rail_added(number)
         ciphers = joined.state.ciphers

@@ -44,6 +44,8 @@ class RailReporter:
         self._runtime, self.peer, self._machine, self._core = runtime, peer, machine, core
         self.events = Broadcast()
         self._histories: dict[object, _History] = {}  # by pair
+        self.is_visit = False
+        """The peer is `ping` or `doctor`, which reports what it finds. That is no news here."""
         self._entries: dict[int, PathEntry] = {}  # by rail, until its bytes are counted
 
     def on_rail_added(self, number: int) -> None:
@@ -84,7 +86,8 @@ class RailReporter:
                 continue
             event = RailEvent(self.peer, self._describe(lanes, rails), before and before[0])
             self.events.publish(event)
-            self._runtime.events.publish(event)
+            if not self.is_visit:
+                self._runtime.events.publish(event)
             if event.previous == "down" and state == "active" and entry.reason:
                 reason = entry.reason  # that it is back matters more than its transport
             if not quiet:
@@ -142,7 +145,7 @@ class RailReporter:
 
     def _log(self, entry: PathEntry, state: State, reason: Reason | None, *, first: bool) -> None:
         level = logging.INFO
-        if reason and reason.code not in _EXPECTED:
+        if reason and reason.code not in _EXPECTED and not self.is_visit:
             is_common = first or reason.code in SHORTAGES
             level = self._runtime.repeats.level(reason) if is_common else logging.WARNING
         log.log(

@@ -1,6 +1,6 @@
 """The keys and defaults of wire version 1's maps. A field may be renamed, but never its key."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
@@ -67,6 +67,10 @@ SAMPLES = {
         },
     ),
 }
+SAMPLES["visitor's hello"] = (
+    replace(SAMPLES["hello"][0], visitor=True),
+    SAMPLES["hello"][1] | {"visitor": True},
+)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -78,7 +82,7 @@ def test_a_map_is_written_and_read_as_version_1_has_it(name):
 
 def test_the_samples_leave_out_no_field():
     assert len(fields(Endpoint)) == len(FULL_ON_WIRE)
-    assert len(fields(Hello)) == len(SAMPLES["hello"][1])
+    assert len(fields(Hello)) == len(SAMPLES["visitor's hello"][1])
 
 
 def test_an_endpoint_s_defaults_are_those_of_version_1():
