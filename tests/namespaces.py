@@ -1,4 +1,4 @@
-"""Two hosts on this machine: network namespaces joined by veth cables."""
+"""Hosts on this machine: network namespaces joined by veth cables."""
 
 import os
 import shutil
@@ -42,22 +42,46 @@ class Namespace(Process):
 
 
 @contextmanager
-def two_hosts(count=3):
-    """So many cards, from eth0, are in `SUBNETS`. Host a is .1 and host b is .2."""
-    hosts = [Namespace(f"messenger-{name}-{uuid.uuid4().hex[:8]}") for name in "ab"]
+def _namespaces(names):
+    hosts = [Namespace(f"messenger-{name}-{uuid.uuid4().hex[:8]}") for name in names]
     try:
         for host in hosts:
             subprocess.run(["ip", "netns", "add", host.name], check=True)
-        for n in range(count):
-            hosts[0].sh(f"ip link add eth{n} type veth peer name eth{n} netns {hosts[1].name}")
-        for number, host in enumerate(hosts, 1):
-            cards = (
-                f"ip addr add {subnet}.{number}/24 dev eth{n}; ip link set eth{n} up"
-                for n, subnet in enumerate(SUBNETS[:count])
-            )
-            host.sh("; ".join(["ip link set lo up", *cards]))
         yield hosts
     finally:
         for host in hosts:
             host.kill_jobs()
             subprocess.run(["ip", "netns", "delete", host.name], check=False)
+
+
+def _give_addresses(hosts, count):
+    for number, host in enumerate(hosts, 1):
+        cards = (
+            f"ip addr add {subnet}.{number}/24 dev eth{n}; ip link set eth{n} up"
+            for n, subnet in enumerate(SUBNETS[:count])
+        )
+        host.sh("; ".join(["ip link set lo up", *cards]))
+
+
+@contextmanager
+def two_hosts(count=3):
+    """So many cards, from eth0, are in `SUBNETS`. Host a is .1 and host b is .2."""
+    with _namespaces("ab") as hosts:
+        for n in range(count):
+            hosts[0].sh(f"ip link add eth{n} type veth peer name eth{n} netns {hosts[1].name}")
+        _give_addresses(hosts, count)
+        yield hosts
+
+
+@contextmanager
+def switched_hosts(size, count=3):
+    """As `two_hosts`, but from .1 to .`size`, with a switch for each subnet."""
+    with _namespaces(["switch", *range(1, size + 1)]) as (switch, *hosts):
+        for n in range(count):
+            cables = (
+                f"ip link add p{n}h{number} up master br{n} type veth peer eth{n} netns {host.name}"
+                for number, host in enumerate(hosts, 1)
+            )
+            switch.sh("; ".join([f"ip link add br{n} up type bridge", *cables]))
+        _give_addresses(hosts, count)
+        yield hosts

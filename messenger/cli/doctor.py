@@ -2,52 +2,90 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+import logging
+from dataclasses import asdict
 
 import click
 
 from .._api.messenger import open_here
+from .._api.visit import become_visitor
 from .._config.settings import Settings
 from .._errors import ConnectError
+from .._log import log
 from ..fabric import scan
 from ..fabric.doctor import examine, memlock_limit
 from ..protocols.errors import Reason
-from . import options
-from .output import print_findings, print_json, print_line, print_table
-from .rails import HEADERS, Row, connect, describe, identity, rdma_first, reasons, rows_of
-from .running import run
-
-_HARMLESS = {"rdma_off", "loopback", "outranked", "replaced", "returned", "drained", "aborted"}
-
-
-@dataclass(frozen=True, slots=True)
-class Visit:
-    peer: str | None
-    error: Reason | None
-    rails: list[Row]
+from . import options, overview
+from .comparison import Comparison, compare
+from .hostlist import Target, is_one_address, read_targets
+from .output import counting, print_findings, print_json, print_line, print_table
+from .rails import HEADERS, Row, connected, describe, identity, is_fault, rdma_first, reasons
+from .running import run, until_signal
+from .visits import Visit, visit_all
 
 
 @click.command()
-@click.argument("address", required=False)
+@click.argument("addresses", metavar="[ADDRESS]...", nargs=-1)
+@click.option(
+    "-f",
+    "--file",
+    "files",
+    multiple=True,
+    metavar="FILE",
+    help="A list of hosts, an MPI hostfile, /etc/hosts or an Ansible inventory. - is stdin.",
+)
+@click.option(
+    "-p",
+    "--port",
+    type=click.IntRange(1, 65535),
+    metavar="PORT",
+    help="The port of each host that is given without one.",
+)
 @options.connecting
 @options.as_json
 @click.pass_context
 def doctor(
-    context: click.Context, address: str | None, flags: options.Flags, as_json: bool
+    context: click.Context,
+    addresses: tuple[str, ...],
+    files: tuple[str, ...],
+    port: int | None,
+    flags: options.Flags,
+    as_json: bool,
 ) -> None:
     """Find what is wrong, and print the commands that cure it.
 
     It examines this host. Given the ADDRESS of any messenger, it also tries every pair of cards,
     and shows the step at which each failed and the likely cause.
 
-    It changes nothing. The exit status is 1 if it finds a fault.
+    Given many, it checks them side by side, prints a table of hosts by rails, groups equal causes,
+    and points out the odd host. An ADDRESS may have ranges, or be a FILE.
+
+    \b
+      messenger doctor 'gpu[01-16]:6800' --secret-file cluster.key
+      messenger doctor hosts.txt --port 6800 --secret-file cluster.key
+
+    It changes nothing. The exit status is 1 if it finds a fault or an odd host.
     """
     settings = flags.settings("doctor", listen=None)
+    targets = read_targets(addresses, files, port)
+    if files or len(addresses) > 1 or not all(map(is_one_address, addresses)):
+        is_well = _check_many(targets, settings, as_json)
+    else:
+        is_well = _check_one(targets[0].address if targets else None, settings, as_json)
+    context.exit(0 if is_well else 1)
+
+
+def _examine_host(settings: Settings) -> list[Reason]:
+    rdma = settings.rdma != "off"
+    inventory = scan.scan(rdma=rdma)
+    return examine(inventory, settings.rails, rdma=rdma, memlock=memlock_limit(inventory))
+
+
+def _check_one(address: str | None, settings: Settings, as_json: bool) -> bool:
     findings, visit = _examine_host(settings), None
     if address is not None:
         visit = run(_visit, address, settings)
-        found = filter(None, (visit.error, *reasons(visit.rails)))
-        findings += [each for each in found if each.code not in _HARMLESS]
+        findings += filter(is_fault, filter(None, (visit.error, *reasons(visit.rails))))
     findings = list(dict.fromkeys(findings))
     if as_json:
         print_json({"findings": findings} | (asdict(visit) if visit else {}))
@@ -57,24 +95,18 @@ def doctor(
         print_findings(findings)
         if not findings:
             print_line(f"Nothing is wrong with this host{' or its paths' * bool(visit)}.", "green")
-    context.exit(1 if findings else 0)
-
-
-def _examine_host(settings: Settings) -> list[Reason]:
-    rdma = settings.rdma != "off"
-    inventory = scan.scan(rdma=rdma)
-    return examine(inventory, settings.rails, rdma=rdma, memlock=memlock_limit(inventory))
+    return not findings
 
 
 async def _visit(address: str, settings: Settings) -> Visit:
     async with open_here("doctor", settings) as messenger:
+        become_visitor(messenger)
         events = messenger.rail_events()
         try:
-            connection = await connect(messenger, address)
+            async with connected(messenger, address) as connection:
+                return Visit.of(connection)
         except ConnectError as error:
             failure = error.reason
-        else:
-            return Visit(connection.peer.name, None, [*rows_of(connection)])
     # With rdma="require" pairs were tried all the same, and only the events tell of them.
     peer, latest = None, dict[object, Row]()
     async for event in events:
@@ -99,3 +131,36 @@ def _print_visit(visit: Visit, address: str | None) -> None:
             ),
         )
     print_line()
+
+
+def _check_many(targets: list[Target], settings: Settings, as_json: bool) -> bool:
+    findings = list(dict.fromkeys(_examine_host(settings)))
+    comparison = run(_survey, targets, settings)
+    if as_json:
+        print_json({"findings": findings} | overview.as_json(comparison))
+    else:
+        overview.print_overview(comparison, findings)
+    return comparison.is_well and not findings
+
+
+async def _survey(targets: list[Target], settings: Settings) -> Comparison:
+    """After Ctrl-C, it compares those that it has visited."""
+    visits: dict[Target, Visit] = {}
+    suspects: list[Target] = []
+
+    async def visit(what: str, some: list[Target]) -> None:
+        def report(target: Target, found: Visit) -> None:
+            visits[target] = found
+            advance()
+
+        with counting(what, len(some)) as advance:
+            await visit_all(messenger, some, settings, report)
+
+    log.setLevel(logging.ERROR)  # the report says all that the warnings would
+    async with open_here("doctor", settings) as messenger, until_signal():
+        become_visitor(messenger)
+        await visit("Checking", targets)
+        # In a crowd a probe may be late, and a lesser pair then takes its card.
+        suspects = [host.target for host in compare(targets, visits).odd if not host.visit.error]
+        await visit("Checking the odd hosts again", suspects)
+    return compare(targets, visits, suspects)

@@ -10,14 +10,15 @@ import click
 import trio
 
 from .._api.channel import Channel
+from .._api.connection import Connection
+from .._api.visit import become_visitor, send_ping
 from .._config.units import seconds
 from .._errors import Explained
 from ..protocols.errors import Reason
 from . import options
 from .output import print_json, print_line, show_time
-from .rails import connect, print_rails, rows_of
+from .rails import connected, print_rails, rows_of
 from .running import run, until_signal
-from .serve import ECHO
 
 ECHO_TIMEOUT = 10.0
 
@@ -47,8 +48,8 @@ ECHO_TIMEOUT = 10.0
 def ping(address: str, count: int, interval: float, flags: options.Flags, as_json: bool) -> None:
     """Time round trips to a peer, and show the rails in use.
 
-    ADDRESS is where `messenger serve` listens, such as 192.0.2.1:6800. Each rail that is down or
-    is not on RDMA comes with its reason.
+    ADDRESS is where any messenger listens, such as 192.0.2.1:6800. Its program is not disturbed.
+    Each rail that is down or is not on RDMA comes with its reason.
     """
     report = run(_ping, address, count, interval, flags, as_json)
     if as_json:
@@ -63,30 +64,41 @@ def ping(address: str, count: int, interval: float, flags: options.Flags, as_jso
 async def _ping(
     address: str, count: int, interval: float, flags: options.Flags, quiet: bool
 ) -> dict[str, Any]:
-    async with flags.open("ping") as messenger, await connect(messenger, address) as connection:
-        encrypted, times = connection.statistics().encrypted, list[float]()
-        if not quiet:
-            privacy = "encrypted" if encrypted else "not encrypted"
-            print_line(f"{connection.peer.name} at {address}, {privacy}", "bold")
-        channel = await connection.open_channel(ECHO)
-        async with until_signal():
-            for number in range(count):
-                await trio.sleep(interval if number else 0)
-                times.append(await checked_round_trip(channel, bytes(64)))
-                if not quiet:
-                    print_line(f"Reply {number + 1}: {show_time(times[-1])}")
-        return {
-            "peer": connection.peer.name,
-            "address": address,
-            "encrypted": encrypted,
-            "latency": summarise(times),
-            "rails": rows_of(connection),
-        }
+    async with flags.open("ping") as messenger:
+        become_visitor(messenger)
+        async with connected(messenger, address) as connection:
+            encrypted, times = connection.statistics().encrypted, list[float]()
+            if not quiet:
+                privacy = "encrypted" if encrypted else "not encrypted"
+                print_line(f"{connection.peer.name} at {address}, {privacy}", "bold")
+            async with until_signal():
+                for number in range(count):
+                    await trio.sleep(interval if number else 0)
+                    times.append(await _round_trip(connection))
+                    if not quiet:
+                        print_line(f"Reply {number + 1}: {show_time(times[-1])}")
+            return {
+                "peer": connection.peer.name,
+                "address": address,
+                "encrypted": encrypted,
+                "latency": summarise(times),
+                "rails": rows_of(connection),
+            }
+
+
+async def _round_trip(connection: Connection) -> float:
+    with trio.move_on_after(ECHO_TIMEOUT):
+        began = time.perf_counter()
+        await send_ping(connection)
+        return time.perf_counter() - began
+    detail = f"{connection.peer.name} did not answer a ping within {ECHO_TIMEOUT:g} s"
+    remedy = "See whether its process is hung or stopped, and then check the network."
+    raise Explained(Reason("peer_silent", detail, remedy))
 
 
 def no_echo() -> Explained:
     detail = "the peer took the connection, but does not answer as `messenger serve` does"
-    remedy = "Run `messenger serve` there. To test any other messenger, use `messenger doctor`."
+    remedy = "Run `messenger serve` there. To test any other messenger, use `messenger ping`."
     return Explained(Reason("no_echo", detail, remedy))
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from .._api.connection import Connection
 from .._api.messenger import Messenger
+from .._errors import ChannelBroken
 from .._log import log
 from .._statistics import RailStatistics
 from ..protocols.errors import Reason, printable
@@ -22,6 +24,8 @@ Row = Mapping[str, Any]
 
 HEADERS = ["Rail", "State", "Card", "VLAN", "Path"]
 _SETTLE_TIMEOUT = 20.0
+_CLOSE_GRACE = 3.0
+_HARMLESS = {"rdma_off", "loopback", "outranked", "replaced", "returned", "drained", "aborted"}
 _COLOURS = {"active": "green", "probing": "yellow", "down": "red"}
 
 
@@ -31,6 +35,15 @@ async def connect(messenger: Messenger, address: str) -> Connection:
     connection = await messenger.connect(address)
     await settle(connection)
     return connection
+
+
+@asynccontextmanager
+async def connected(messenger: Messenger, address: str) -> AsyncIterator[Connection]:
+    """As `connect`, for a command that sends no message, so that closing can lose none."""
+    async with await connect(messenger, address) as connection:
+        yield connection
+        with trio.move_on_after(_CLOSE_GRACE), suppress(ChannelBroken):
+            await connection.aclose()
 
 
 async def settle(connection: Connection) -> None:
@@ -51,6 +64,14 @@ def rows_of(connection: Connection) -> list[dict[str, Any]]:
     return [asdict(rail) for rail in connection.statistics().rails]
 
 
+def is_fault(reason: Reason) -> bool:
+    return reason.code not in _HARMLESS
+
+
+def kind_of(rail: Row) -> str:
+    return f"RoCEv{rail['roce']}" if rail["roce"] else str(rail["transport"].upper())
+
+
 def identity(rail: Row) -> tuple[object, ...]:
     """What tells a rail from the others of its connection."""
     keys = "transport", "device", "port", "roce", "netdev", "local", "remote"
@@ -63,12 +84,11 @@ def rdma_first(rails: Iterable[Row]) -> list[Row]:
 
 def describe(rail: Row) -> list[object]:
     """The cells under `HEADERS`. Some take two lines, so that a row fits 80 columns."""
-    kind = f"RoCEv{rail['roce']}" if rail["roce"] else rail["transport"].upper()
     device = rail["device"] and f"{rail['device']}:{rail['port']}"
     if device and rail["gid_index"] is not None:
         device += f"#{rail['gid_index']}"
     return [
-        kind,
+        kind_of(rail),
         Text(printable(rail["state"]), _COLOURS.get(rail["state"], "")),
         _lines(device, rail["netdev"]),
         rail["vlan"],

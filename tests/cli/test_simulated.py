@@ -63,9 +63,10 @@ def test_ping_waits_for_probing_even_through_a_smaller_mtu(run, fabric):
     assert all(word in output for word in ("[red]b", "sim2:1#", "mtu_reduced"))
 
 
-def test_ping_says_when_the_peer_is_not_serve(run, fabric):
+def test_only_bench_needs_the_peer_to_be_serve(run, fabric):
     fabric.answering = False
-    assert "messenger serve" in run("ping b:1", status=1).stderr
+    assert "Reply 5" in run("ping b:1").stdout
+    assert "messenger serve" in run("bench b:1", status=1).stderr
 
 
 def test_bench_splits_the_bandwidth_by_rail(run, fabric):
