@@ -2,13 +2,18 @@
 
 Of many hosts, each is first only asked to authenticate, which takes one socket. Only those that
 answer wait for one of the few places in which rails are made, so a dead host never holds one.
+
+Still fewer start at once. To make rails is work, and if this process fell behind, probes would time
+out and the hosts be blamed. A host that merely waits for a bad rail makes way for the next.
 """
 
 from __future__ import annotations
 
 import resource
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import trio
 
@@ -24,7 +29,10 @@ from .hostlist import Target
 from .rails import Row, connected, rows_of
 
 _MAX_DIALS = 256  # a quarter of the neighbour table that Linux has by default
-_MAX_LINKS = 512  # more handshakes at once would only make each other late
+_MAX_LINKS = 512
+_MAX_STARTING_LINKS = 64
+_START_TIME = 1.0
+_MOMENT = 0.1
 _SPARE_DESCRIPTORS = 48
 _PINNED_BY_A_LINK = 256 << 10
 
@@ -40,6 +48,15 @@ class Visit:
         return cls(connection.peer.name, None, [*rows_of(connection)])
 
 
+class Bounds(NamedTuple):
+    """How many hosts may be at each stage at once."""
+
+    dialling: int
+    connected: int
+    starting: int
+    """Connected for less than `_START_TIME`, in which a sound host's rails all come up."""
+
+
 async def visit_all(
     messenger: Messenger,
     targets: Sequence[Target],
@@ -50,22 +67,34 @@ async def visit_all(
     inventory, offer = await scan_host(messenger)
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     bounds = limits(offer, settings, descriptors, memlock_limit(inventory))
-    dials, places = map(trio.Semaphore, bounds)
+    dials, places, starts = map(trio.Semaphore, bounds)
     mistakes = list[ConfigError]()
 
+    async def hold_start(ended: trio.Event, task_status: trio.TaskStatus[None]) -> None:
+        async with starts:
+            task_status.started()
+            with trio.move_on_after(_START_TIME):
+                await ended.wait()
+            while not ended.is_set() and await _is_behind():
+                pass
+
     async def check(target: Target) -> None:
+        ended = trio.Event()
         try:
             try:
                 await authenticate(messenger, target.address)
             finally:
                 dials.release()
-            async with places, connected(messenger, target.address) as connection:
-                report(target, Visit.of(connection))
+            async with places:
+                await nursery.start(hold_start, ended)
+                async with connected(messenger, target.address) as connection:
+                    report(target, Visit.of(connection))
         except ConnectError as error:
             report(target, Visit(None, error.reason))
         except ConfigError as error:  # such as having no secret, which is no fault of that host
             mistakes.append(error)
             nursery.cancel_scope.cancel()
+        ended.set()
 
     async with trio.open_nursery() as nursery:
         for target in targets:
@@ -75,10 +104,14 @@ async def visit_all(
         raise mistakes[0]
 
 
-def limits(
-    offer: Offer, settings: Settings, descriptors: int, memlock: int | None
-) -> tuple[int, int]:
-    """How many hosts may be dialled at once, and how many may have rails at once."""
+async def _is_behind() -> bool:
+    """Whether this process was busy, and not waiting, for much of a moment."""
+    began = time.process_time()
+    await trio.sleep(_MOMENT)
+    return time.process_time() - began > _MOMENT / 5
+
+
+def limits(offer: Offer, settings: Settings, descriptors: int, memlock: int | None) -> Bounds:
     cards = {(end.transport, end.group) for end in offer.endpoints}
     ports = sum(transport == "rdma" for transport, _ in cards)
     # A name's two addresses, or a card's two pairs, may be tried side by side.
@@ -90,4 +123,5 @@ def limits(
             pinnable = min(pinnable, memlock)
         places = min(places, pinnable * 3 // 4 // (2 * ports * _PINNED_BY_A_LINK))
     half = settings.max_connections // 2
-    return max(min(each, _MAX_DIALS, half), 1), max(min(places, half), 1)
+    bounds = min(each, _MAX_DIALS, half), min(places, half), _MAX_STARTING_LINKS // (len(cards) + 1)
+    return Bounds(*(max(bound, 1) for bound in bounds))

@@ -3,6 +3,7 @@
 import json
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -44,6 +45,7 @@ def cluster(monkeypatch):
             made.most = max(made.most, len(messenger.statistics().connections) + 1)
             return real(messenger, address)
 
+        monkeypatch.setattr(visits, "time", SimpleNamespace(process_time=lambda: 0))
         monkeypatch.setattr(visits, "connected", connected)
         monkeypatch.setattr(visits, "memlock_limit", lambda inventory: None)
         monkeypatch.setattr(doctor, "open_here", open_here)
@@ -143,7 +145,7 @@ def test_many_hosts_that_are_alike_share_a_row(run, cluster):
 
 def test_dead_hosts_hold_no_place_and_places_are_bounded(run, cluster, monkeypatch):
     made = cluster(10)
-    monkeypatch.setattr(visits, "limits", lambda *_: (8, 2))
+    monkeypatch.setattr(visits, "limits", lambda *_: (8, 2, 2))
     for n in 1, 2:
         made.hosts[n].cards[0].blackhole()
     for n in 3, 4:
@@ -152,6 +154,17 @@ def test_dead_hosts_hold_no_place_and_places_are_bounded(run, cluster, monkeypat
     assert [bool(host["error"]) for host in report["hosts"]] == [True] * 4 + [False] * 6
     assert len(made.began) == 6 and max(made.began.values()) < 1
     assert made.most == 2
+
+
+def test_few_start_at_once_but_one_that_waits_for_a_bad_rail_makes_way(run, cluster, monkeypatch):
+    made = cluster(4)
+    monkeypatch.setattr(visits, "limits", lambda *_: (8, 8, 1))
+    monkeypatch.setattr(visits, "_START_TIME", 0.2)
+    for host in made.hosts.values():
+        host.cards[1].block_rdma()
+    report_of(run, "gpu[01-04]")
+    assert all(0.2 <= b - a < 0.5 for a, b in pairwise(sorted(made.began.values())))
+    assert made.most > 1
 
 
 @pytest.mark.parametrize(
@@ -167,7 +180,7 @@ def test_dead_hosts_hold_no_place_and_places_are_bounded(run, cluster, monkeypat
 )
 def test_limits_follow_descriptors_and_memlock(ports, descriptors, memlock, expected):
     offer = Offer(tuple(Endpoint("roce2", "192.0.2.1", group=f"{n}") for n in range(ports)))
-    assert visits.limits(offer, Settings(), descriptors, memlock) == expected
+    assert visits.limits(offer, Settings(), descriptors, memlock)[:2] == expected
 
 
 def visit(peer, detail=None, **fields):
