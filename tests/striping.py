@@ -1,5 +1,8 @@
 """Work on simulated RDMA cards of 10 Gb/s, perhaps beside a slow one. Each gives a rate."""
 
+from random import Random
+from statistics import mean
+
 import trio
 
 from messenger.testing import Fabric
@@ -19,7 +22,8 @@ def measure(work, fast, ratio=None, **options):
             fabric.host(name).cards[1].slow(FAST / ratio)
         async with connected(fabric, **options) as link:
             link.fabric = fabric
-            await active(link.ab, "rdma", count)
+            for connection in link.ab, link.ba:
+                await active(connection, "rdma", count)
             results.append(await work(link))
 
     run_watched(fabric, main)
@@ -73,17 +77,21 @@ def round_trips(size, *, beside=0):
 
     async def work(link):
         async def round_trip():
+            await trio.sleep(random.uniform(0, 0.0003))  # or it falls into step with the bulk
+            began = trio.current_time()
             await link.x.send(bytes(size))
             await link.x.receive()
+            return trio.current_time() - began
 
+        random = Random(0)
         async with trio.open_nursery() as nursery:
             nursery.start_soon(lambda: receive_all(link.y, echo=True))
             if beside:
                 nursery.start_soon(keep_sending, await link.ab.open_channel("bulk"), bytes(beside))
                 bulk = await link.ba.accept_channel()
                 nursery.start_soon(lambda: receive_all(bulk, echo=False))
-            rate = await rate_of(round_trip, 45)
+            times = [await round_trip() for _ in range(45)]
             nursery.cancel_scope.cancel()
-        return rate
+        return 1 / mean(times[15:])
 
     return work

@@ -56,7 +56,7 @@ def test_a_rail_that_slows_ten_thousand_times_goes_on_delivering(networks, reset
             await active(link.ab, networks[0], len(networks))
             await count_for(0.1, link.y, message)
             largest = 4 * MIB if networks == ["rdma"] else 512 * KIB
-            assert max(rail.chunk_size for rail in link.ab._core._carriers) == largest
+            assert max(rail.chunk_size for rail in link.ab._core._striper.carriers) == largest
             events = link.ab.rail_events()
             for card in cards:
                 card.slow(2e9 / 10_000 / 2)

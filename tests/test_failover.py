@@ -153,6 +153,7 @@ async def test_striping_follows_each_rail_s_rate(fabric):
         fabric.host("a").cards[1].slow(125e6 / 4)
         with trio.fail_after(128 * MIB / (0.9 * 1.25 * 125e6)):
             await transfer(link.x, link.y, [noise(4 * MIB)] * 32)
+        await link.x.flush()  # until then, the fast rail may seem to have a queue
         slow = rails(link.ab)[1].bytes_sent
         await transfer(link.x, link.y, [b"small"] * 100)
         assert rails(link.ab)[1].bytes_sent - slow < 100

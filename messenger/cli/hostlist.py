@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import ipaddress
-import math
 import os
 import re
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import click
-from ClusterShell.NodeSet import (  # type: ignore[import-untyped]
-    RESOLVER_NOGROUP,
-    NodeSet,
-    NodeSetError,
-)
-from ClusterShell.RangeSet import RangeSet  # type: ignore[import-untyped]
 
 from .._config.units import MIB, decode
 from .._errors import ConfigError
@@ -26,6 +20,7 @@ from ..fabric.address import Address, parse_address
 
 MAX_HOSTS = 10_000
 _MAX_FILE = 4 * MIB
+_MAX_RANGES = 8
 _FOLDED_WIDTH = 26
 _LEAST_PORT = 1024  # a smaller number after a host is more often SSH's port, or MPICH's count
 
@@ -81,10 +76,7 @@ def read_targets(arguments: Sequence[str], files: Sequence[str], port: int | Non
 
 
 def fold(names: Iterable[str]) -> Iterator[str]:
-    """With their last numbers as ranges, such as gpu[01-16]. Each is short, and can be given again.
-
-    NodeSet would fold every number, which takes minutes for scattered IP addresses.
-    """
+    """With their last numbers as ranges, such as gpu[01-16]. Each is short, and can be read back."""
     numbers = defaultdict[tuple[str, str], list[str]](list)
     for name in names:
         if parts := _LAST_NUMBER.fullmatch(name):
@@ -92,10 +84,20 @@ def fold(names: Iterable[str]) -> Iterator[str]:
         else:
             yield name
     for (before, after), found in numbers.items():
-        spans = str(RangeSet.fromlist(found)).replace(",", " ")
+        spans = " ".join(_spans(found))
         width = max(_FOLDED_WIDTH - len(before + after), 12)
         for some in textwrap.wrap(spans, width, break_long_words=False, break_on_hyphens=False):
             yield before + (some if some.isdigit() else f"[{some.replace(' ', ',')}]") + after
+
+
+def _spans(numbers: list[str]) -> Iterator[str]:
+    runs: list[list[str]] = []
+    for number in sorted(set(numbers), key=lambda digits: (len(digits), digits)):
+        if runs and number == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][0])):
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return (f"{run[0]}-{run[-1]}" if run[1:] else run[0] for run in runs)
 
 
 class _HostList:
@@ -164,12 +166,14 @@ class _HostList:
         if (word, alias) in self._seen:  # a batch system lists a host once for each core
             return
         self._seen.add((word, alias))
-        pattern, count = _ranges(word)
-        self._count += count
+        if len(_RANGES.findall(word)) > _MAX_RANGES:
+            raise ConfigError(f"{word!r:.80} has over {_MAX_RANGES} ranges. Write it in parts.")
+        hosts = list(islice(_expand(word), MAX_HOSTS + 1 - self._count))
+        self._count += len(hosts)
         if self._count > MAX_HOSTS:
             cure = "Correct any range that is too long, or check them in parts."
             raise ConfigError(f"{word!r} makes over {MAX_HOSTS:,} hosts. {cure}")
-        for host in _expand(word, pattern) if pattern else [word]:
+        for host in hosts:
             text = self._with_port(host)
             address = parse_address(text)
             key = Address(address.host.lower(), address.port, address.selectors)
@@ -260,35 +264,19 @@ def _is_ip(text: str) -> bool:
     return True
 
 
-def _ranges(word: str) -> tuple[str | None, int]:
-    """Its ranges as ClusterShell spells them, and their size, which that learns by expanding."""
-    sizes = []
-
-    def respell(ranges: re.Match[str]) -> str:
-        spans, size = [], 0
-        for text in ranges[1].split(","):
-            span = _SPAN.fullmatch(text)
-            if not span or int(span[1]) > int(span[2] or span[1]):
-                cure = "Write numbers that rise, as in gpu[01-16,20]."
-                raise ConfigError(f"{word!r} has a bad range, {text!r}. {cure}")
-            first, last, step = span[1], span[2] or span[1], int(span[3] or 1)
-            size += len(range(int(first), int(last) + 1, step))
-            if first[0] == "0" and len(last) > len(first) > 1 and last[0] != "0" and step == 1:
-                spans.append(f"{first}-{'9' * len(first)}")  # Slurm's 01-100 outgrows its padding
-                first = str(10 ** len(first))
-            spans.append(f"{first}-{last}/{step}")
-        sizes.append(size)
-        return f"[{','.join(spans)}]"
-
-    pattern = _RANGES.sub(respell, word)
-    return pattern if sizes else None, math.prod(sizes)
-
-
-def _expand(word: str, pattern: str) -> list[str]:
-    hosts, mark, query = pattern.partition("?")
-    try:
-        if re.search("[!&^]", hosts):  # ClusterShell's operators, which no list of hosts has
-            raise NodeSetError("a host's name has no !, & or ^")
-        return [host + mark + query for host in NodeSet(hosts, resolver=RESOLVER_NOGROUP)]
-    except NodeSetError as error:
-        raise ConfigError(f"{word!r}: {error}. Write a range as in gpu[01-16,20].") from None
+def _expand(word: str) -> Iterator[str]:
+    """The hosts that a word stands for, one at a time, since there may be too many."""
+    if not (ranges := _RANGES.search(word)):
+        yield word
+        return
+    for text in ranges[1].split(","):
+        span = _SPAN.fullmatch(text)
+        if not span or int(span[1]) > int(span[2] or span[1]):
+            cure = "Write numbers that rise, as in gpu[01-16,20]."
+            raise ConfigError(f"{word!r} has a bad range, {text!r}. {cure}")
+        if span[2] and span[2].startswith("0") and len(span[2]) != len(span[1]):
+            cure = "Give both of its ends the same padding, as in gpu[001-016]."
+            raise ConfigError(f"{word!r} has a bad range, {text!r}. {cure}")
+        for number in range(int(span[1]), int(span[2] or span[1]) + 1, int(span[3] or 1)):
+            digits = str(number).zfill(len(span[1]))
+            yield from _expand(word[: ranges.start()] + digits + word[ranges.end() :])

@@ -117,7 +117,7 @@ def limits(offer: Offer, settings: Settings, descriptors: int, memlock: int | No
     # A name's two addresses, or a card's two pairs, may be tried side by side.
     each = max(descriptors - _SPARE_DESCRIPTORS, 0) // 4
     places = min(each, _MAX_LINKS) // (len(cards) + 1)
-    if ports:  # large pools take a quarter
+    if ports:  # with room to spare for the cards' own queues
         pinnable = settings.max_registered
         if memlock is not None:
             pinnable = min(pinnable, memlock)

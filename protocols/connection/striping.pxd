@@ -3,7 +3,7 @@ cimport cython
 from .rail cimport Rail
 
 cdef Py_ssize_t UNIT, _FIRST_CHUNK
-cdef double _NEAR, _NEVER, _SCHEDULING_DELAY
+cdef double _NEAR, _NEVER, _SCHEDULING_DELAY, _WORTH_WAITING
 
 
 cdef class Striper:
@@ -16,7 +16,8 @@ cdef class Striper:
     cpdef Rail for_chunk(self, Py_ssize_t size, Py_ssize_t slack, Py_ssize_t backlog, double now)
     cpdef list writers(self, dict loans)
     cpdef Rail for_write(self, list writers, double now)
-    cdef double _horizon(self, Py_ssize_t size, Py_ssize_t backlog, double now)
+    @cython.locals(soonest=double, total=double, fastest=double)
+    cdef double _horizon(self, Rail rail, Py_ssize_t size, Py_ssize_t backlog, double now)
 
 
 cdef Rail _quickest_free(list[Rail] rails, Py_ssize_t size, Py_ssize_t slack, double now)

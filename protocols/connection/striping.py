@@ -17,6 +17,7 @@ _NEVER = float("inf")
 _SCHEDULING_DELAY = 0.1  # a busy host can make any rail look this late, which is no cause to copy
 _FIRST_CHUNK = 256 << 10  # all that is risked on a rail that may turn out to be slow
 _NEAR = 0.001  # beyond this, a round trip spent in finding out costs more than it can save
+_WORTH_WAITING = 8
 _STALE = 1.0
 _PADDING_TIME, _MAX_PADDING = 0.01, 256 << 10
 _PAYLOAD_PER_PADDING = 64
@@ -34,7 +35,7 @@ class Striper:
     def for_segment(self, size: int, slack: int, backlog: int, now: float) -> Rail | None:
         """`slack` is how far it may overfill a window, and `backlog` what waits behind it."""
         rail = _quickest_free(self.carriers, size, slack, now)
-        if rail is None or rail.delay(size, now) > self._horizon(size, backlog, now):
+        if rail is None or rail.delay(size, now) > self._horizon(rail, size, backlog, now):
             return None
         return rail
 
@@ -51,7 +52,7 @@ class Striper:
             return rail
         if not rail.timed_at and rail.rtt < _NEAR:
             self.chunk_size = min(self.chunk_size, _FIRST_CHUNK)
-        horizon = self._horizon(size, backlog, now)
+        horizon = self._horizon(rail, size, backlog, now)
         if rail.delay(min(size, self.chunk_size), now) > horizon:
             self.chunk_size = int((horizon - rail.delay(0, now)) * rail.rate) & -UNIT
         return rail if self.chunk_size > 0 else None
@@ -71,12 +72,13 @@ class Striper:
         """The receiver has chosen the rail, by its own timing, so there is no horizon."""
         return _quickest_free(writers, UNIT, 0, now)
 
-    def _horizon(self, size: int, backlog: int, now: float) -> float:
-        soonest, rate = _NEVER, 0.0
-        for rail in self.carriers:
-            soonest = min(soonest, rail.delay(size, now))
-            rate += rail.rate
-        return soonest + backlog / (2 * rate)
+    def _horizon(self, rail: Rail, size: int, backlog: int, now: float) -> float:
+        soonest, total, fastest = _NEVER, 0.0, 0.0
+        for each in self.carriers:
+            soonest = min(soonest, each.delay(size, now))
+            total, fastest = total + each.rate, max(fastest, each.rate)
+        # A rail that could add little is not worth much waiting.
+        return soonest + backlog / (2 * total) * min(_WORTH_WAITING * rail.rate / fastest, 1.0)
 
     def padding_due(self, now: float) -> tuple[Rail, int] | None:
         """An idle rail whose rate is out of date while others carry bulk, and what to send it."""

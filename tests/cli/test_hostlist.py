@@ -108,7 +108,7 @@ def test_a_guess_is_told(caplog):
         ("db-[a:f]", 1, "bad range, 'a:f'"),
         ("gpu[1-004]", 1, "padding"),
         ("gpu[1-4", 1, "line 1: 'gpu[1-4' is not a host"),
-        ("gpu[1-4]!gpu2", 1, "line 1: 'gpu[1-4]!gpu2'"),
+        ("gpu[1-4]!gpu2", 1, "line 1: 'gpu1!gpu2' is not a host"),
         ("a\x1b[2J", 1, "line 1: 'a\\x1b[2J' is not a host"),
         ("n[1-999999999999]", 1, "over 10,000 hosts"),
         ("a[1-999]b[1-999]c[1-999]", 1, "over 10,000 hosts"),
