@@ -20,6 +20,7 @@ cdef class _ZeroCopySend:
 
 cdef class RegionTable:
     cdef public list domains
+    cdef public object bytes_written, refusal
     cdef object _runtime, _tags
     cdef core.ConnectionCore _core
     cdef public dict[object, _Use] _loans, _sources

@@ -13,6 +13,7 @@ import trio
 from .._pieces import Pieces
 from .._runtime.runtime import Runtime
 from ..protocols.connection import ConnectionCore, LoanWanted, Write
+from ..protocols.errors import Reason
 from ..protocols.frames import MIN_PIN
 from ..transports.link import Domain, LinkError, Loan, Pin, Span
 from .pins import PinTable, pins_of
@@ -54,6 +55,10 @@ class RegionTable:
         self._runtime, self._core = runtime, core
         self.domains: list[Domain] = []
         """Those with windows, of the rails that may write now."""
+        self.bytes_written = 0
+        """What the cards were given to write into the peer's memory, with no copy."""
+        self.refusal: Reason | None = None
+        """Why a block could not be pinned, the last time that one could not."""
         self._loans: dict[int, _Use] = {}
         self._sources: dict[int, _Use] = {}
         self._sends: dict[int, _ZeroCopySend] = {}
@@ -79,8 +84,8 @@ class RegionTable:
             return _Use(rail, pieces, None, False)
         try:
             pin = domain.pin(Span(pieces.address(), len(pieces), writable, True))
-        except LinkError:
-            pin = None
+        except LinkError as error:
+            pin, self.refusal = None, error.reason
         return _Use(rail, pieces, pin, True)
 
     # Loans
@@ -126,6 +131,7 @@ class RegionTable:
             return None
         pieces = write.block.cut(write.offset, write.offset + write.size)
         use.write = RemoteWrite(use.pin, pieces, write.targets, write.offset)
+        self.bytes_written += write.size
         return use.write
 
     def release_source(self, source: int, is_whole: bool) -> None:

@@ -109,6 +109,12 @@ class PathDriver:
             detail += f": {causes[0].detail}"
         return Reason("no_rail", detail, "Check rails= at both ends, or allow fallback='any'.")
 
+    def tried_paths(self) -> list[Path]:
+        return [entry.path for entry in self._machine.table]
+
+    def offered_path(self, dialler: Endpoint, listener: Endpoint) -> Path | Reason:
+        return self._machine.offered_path(dialler, listener)
+
     # Acting for the machine
 
     def _act(self, joined: LinkHandshake | None = None) -> None:

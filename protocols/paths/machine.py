@@ -258,14 +258,14 @@ class PathMachine:
         self._review(now)
 
     def on_drains_changed(self, names: Set[str]) -> None:
-        """These devices, ports, netdevs and addresses of ours are to carry no payload."""
+        """These devices, ports, netdevs, addresses and paths of ours are to carry no payload."""
         self._drained = names
         for number, entry in self.table.rails().items():
             self._apply_drain(number, entry)
 
     def _apply_drain(self, number: int, entry: PathEntry) -> None:
         end = entry.path.local
-        names = {end.device, f"{end.device}:{end.port}", end.netdev, end.address}
+        names = {end.device, f"{end.device}:{end.port}", end.netdev, end.address, str(entry.path)}
         if (ours := not names.isdisjoint(self._drained)) != entry.drained_here:
             self._send(Drain(number, ours))
             self._set_drain(number, entry, ours, entry.drained_by_peer)
