@@ -11,6 +11,7 @@ from ..protocols.errors import MessengerError
 from . import bench, call, config, doctor, fabric, ping, serve, status
 from .output import print_error, print_findings, print_json
 from .running import command_environment
+from .selftest import command as selftest_command
 
 
 class _Main(click.Group):
@@ -52,5 +53,6 @@ main.add_command(fabric.gids)
 main.add_command(fabric.plan)
 main.add_command(fabric.snapshot)
 main.add_command(ping.ping)
+main.add_command(selftest_command.selftest)
 main.add_command(serve.serve)
 main.add_command(status.status)

@@ -33,16 +33,16 @@ from .serve import ECHO, SINK
 _SMALL = 64
 
 
-def _size(text: str) -> int:
+def parse_size(text: str, least: int = 0, most: int = GIB) -> int:
     # perftest, dd and fio all read 4M as 4MiB, and the report says which was meant.
-    return units.size(re.sub(r"(?i)(?<=[kmg])$", "iB", text.strip()), least=0, most=GIB)
+    return units.size(re.sub(r"(?i)(?<=[kmg])$", "iB", text.strip()), least, most)
 
 
 @click.command()
 @click.argument("address", required=False)
 @click.option(
     "--size",
-    type=options.parsed(_size),
+    type=options.parsed(parse_size),
     metavar="SIZE",
     default="1MiB",
     show_default=True,

@@ -1,7 +1,8 @@
-"""`serve`: the far end for ping, bench and doctor.
+"""`serve`: the far end for ping, bench, doctor and selftest.
 
 It echoes every channel but `SINK`. There the first message is the size of a buffer to receive
 into, or 0 for none. The rest are discarded, and at their end it replies with how many came.
+`selftest` has channels of its own.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from .._log import log
 from ..protocols.errors import MessengerError
 from . import options
 from .running import log_as_daemon, run, until_signal
+from .selftest.server import MAX_CHECKS, answer_checks
 
 ECHO, SINK = "echo", "bench.sink"
 _CLOSE_GRACE = 3.0  # how long peers get to take a clean close
@@ -48,7 +50,7 @@ def serve(
     until_eof: bool,
     as_json: bool,
 ) -> None:
-    """Be the far end for ping, bench and doctor.
+    """Be the far end for ping, bench, doctor and selftest.
 
     It prints its address, and then runs until Ctrl-C or SIGTERM. Its log goes to stderr.
 
@@ -81,9 +83,11 @@ async def _serve(name: str, settings: Settings, until_eof: bool, as_json: bool) 
 
 
 async def answer(messenger: Messenger) -> None:
+    room = trio.Semaphore(MAX_CHECKS)
     async with trio.open_nursery() as nursery:
         async for connection in messenger:
             nursery.start_soon(_attend, messenger, connection)
+            nursery.start_soon(answer_checks, messenger, connection, room)
 
 
 async def _attend(messenger: Messenger, connection: Connection) -> None:

@@ -77,9 +77,14 @@ def device_names() -> list[str]:
     return [text(names[index].text) for index in range(count)]
 
 
+def sysfs() -> Path:
+    """Where libibverbs finds sysfs, once `device_names` has loaded it."""
+    return Path(text(lib.msgr_verbs_sysfs()))
+
+
 def unlisted_devices(listed: list[str]) -> dict[str, Reason]:
     """The devices that the kernel has and libibverbs passes over in silence, and why."""
-    classes = Path(text(lib.msgr_verbs_sysfs()), "class")
+    classes = sysfs() / "class"
     nodes = {}
     for path in classes.glob("infiniband_verbs/uverbs*/ibdev"):
         try:
