@@ -32,7 +32,7 @@ from .trial import Effort
     "-o",
     "--output",
     metavar="FILE",
-    help="Where to write the report.  [default: selftest-TIME.json]",
+    help="Where to write the report.  [default: selftest-TIME-PID.json]",
 )
 @click.option(
     "--max-size",

@@ -20,10 +20,13 @@ from .trial import Trial
 
 _SIZES = 100, 5000, 70 * KIB, 300 * KIB, MIN_PIN, BLOCK + 1
 _UNDER_WAY = 3
-_ONLY_RAIL = Reason("not_tested", "a drain moved nothing, as no other rail may carry payload")
+_ONLY_RAIL = Reason("not_tested", "a drain needs another rail that may carry payload")
 
 
 async def drain(trial: Trial, rail: ChosenRail) -> None:
+    if not rail.has_others:
+        trial.steps.check.end("skipped", _ONLY_RAIL)
+        return
     sizes = [min(size, largest_message(trial)) for size in _SIZES]
     echoes, enough = Echoes(trial), trio.Event()
     expect, expected = trio.open_memory_channel[pattern.Run](_UNDER_WAY)
@@ -52,12 +55,10 @@ async def drain(trial: Trial, rail: ChosenRail) -> None:
         nursery.start_soon(keep_sending)
         await wait_until("loading the rail", on_others=False)
         rail.drain()
-        await wait_until("waiting for payload to leave the drained rail", on_others=rail.has_others)
+        await wait_until("waiting for payload to leave the drained rail", on_others=True)
         rail.drain(others=True)
         await wait_until("waiting for payload to return to the restored rail", on_others=False)
         trial.steps.begin("receiving the last answers")
         enough.set()
         async for answer in expected:
             await echoes.receive(answer)
-    if not rail.has_others:
-        trial.steps.check.end("skipped", _ONLY_RAIL)

@@ -45,6 +45,7 @@ class RegionScratch:
 
     async def send(self, channel: Channel) -> None:
         released = await channel.send_from(self.buffer, self._size)
+        await channel.flush()  # or a delayed acknowledgement could count against the rate
         await released.wait()
 
     async def receive(self, channel: Channel) -> None:

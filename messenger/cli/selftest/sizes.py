@@ -8,8 +8,8 @@ from ..._config.units import KIB, MIB
 from ...protocols.endpoint import MTUS
 from ...protocols.frames import BLOCK, MAX_INLINE, MAX_WHOLE, MIN_PIN, MIN_PULL, OVERHEAD, UNIT
 
-_CARD_INLINE = 220  # cards differ, and we ask for no more
-_SLOTS = 8 * KIB, 32 * KIB
+_CARD_INLINE = 48, 64, 96, 220  # the limits that a link asks its card for
+_SLOTS = 8 * KIB, 16 * KIB, 32 * KIB
 _FRAMING = 4 + 32 + 13  # the headers of a SEND, a record and a frame
 _TAGS = 2 * 16
 
@@ -27,10 +27,10 @@ def in_place(largest: int) -> list[int]:
 
 def messages(largest: int, window: int, *, encrypted: bool) -> list[int]:
     framing = _FRAMING + _TAGS * encrypted
-    sizes = {*in_place(largest), *range(_CARD_INLINE - framing + 2)}
-    sizes |= _around(*(edge - framing for edge in (*MTUS, *_SLOTS)), 3 * UNIT, MAX_WHOLE)
+    sizes = {*in_place(largest), *_around(3 * UNIT, MAX_WHOLE)}
+    sizes |= _around(*(edge - framing for edge in (*_CARD_INLINE, *MTUS, *_SLOTS)))
     sizes |= {window - OVERHEAD, window - OVERHEAD + 1}
-    return sorted(size for size in sizes if size <= largest)
+    return sorted(size for size in sizes if 0 <= size <= largest)
 
 
 class Scatter(NamedTuple):
