@@ -6,12 +6,13 @@ from collections import Counter
 
 from rich.text import Text
 
-from ...protocols.errors import printable
+from ...protocols.errors import Reason, printable
 from ..output import console, print_findings, print_line
 from .report import Check, PairReport, RailReport, Rate, Report
 
 _COLOURS = {"passed": "green", "skipped": "yellow", "failed": "bold red"}
 _ARROWS = {"sent": "out", "received": "in"}
+_FEW = 4  # sixteen cards may have hundreds of pairs that were never meant to work
 _BLAME = {
     "fabric": "It fails for pyverbs too, so the fault is the fabric's.",
     "messenger": "It works for pyverbs, so the fault is ours, unless only load brings it out.",
@@ -27,6 +28,8 @@ class Lines:
         self._rail: RailReport | None = None
 
     def add(self, check: Check, rail: RailReport | None) -> None:
+        if _is_spare(check):
+            return
         if rail is not self._rail:
             self._rail = rail
             print_line()
@@ -40,6 +43,10 @@ class Lines:
         line.append(printable("  ".join(notes)))
         line.rstrip()
         console().print(line)
+
+
+def _is_spare(check: Check) -> bool:
+    return (check.name, check.status) == ("probe", "skipped")
 
 
 def _heading(entry: RailReport) -> str:
@@ -61,22 +68,22 @@ def _show_bits(bits_per_s: float) -> str:
 
 def print_summary(report: Report) -> None:
     checks = list(report.all_checks())
-    failures = dict.fromkeys(c.reason for c in checks if c.reason and c.status == "failed")
-    remarks = [check.reason for check in checks if check.reason and check.reason not in failures]
-    remarks += [r.rail.reason for r in report.rails if r.rail.reason and r.rail.state == "active"]
-    for title, reasons in ("Skipped, or worth knowing", remarks), ("Failed", failures):
-        if reasons:
-            print_line()
-            print_line(title, "bold")
-            print_findings(dict.fromkeys(reasons))
+    failures = [check.reason for check in checks if check.status == "failed"]
+    spares = [check.reason for check in checks if _is_spare(check)]
+    remarks = [check.reason for check in checks]
+    remarks += [each.rail.reason for each in report.rails if each.rail.state == "active"]
+    unshown = {*failures, *spares[_FEW:]}
+    _print_reasons("Skipped, or worth knowing", [each for each in remarks if each not in unshown])
+    if more := len(spares[_FEW:]):
+        print_line(f"The report has {more} more pairs that failed and were not needed.")
+    _print_reasons("Failed", failures)
     if report.pairs:
+        works = sum(not (pair.messenger or pair.pyverbs) for pair in report.pairs)
         print_line()
-        agreed = sum(not (pair.messenger or pair.pyverbs) for pair in report.pairs)
-        print_line(
-            f"Pairs of GIDs: {agreed} of {len(report.pairs)} work for us and for pyverbs", "bold"
-        )
+        print_line(f"{works} of {len(report.pairs)} pairs of GIDs work for us and pyverbs", "bold")
     for pair in report.pairs:
-        if pair.messenger or pair.pyverbs:
+        is_expected = pair.blame == "fabric" and pair.messenger in spares[_FEW:]
+        if (pair.messenger or pair.pyverbs) and not is_expected:
             _print_pair(pair)
     counts = Counter(check.status for check in checks)
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
@@ -84,8 +91,16 @@ def print_summary(report: Report) -> None:
     print_line(f"{report.status.title()}: {tally}.", _COLOURS.get(report.status, ""))
 
 
+def _print_reasons(title: str, reasons: list[Reason | None]) -> None:
+    if distinct := dict.fromkeys(filter(None, reasons)):
+        print_line()
+        print_line(title, "bold")
+        print_findings(distinct)
+
+
 def _print_pair(pair: PairReport) -> None:
-    print_line(f"{pair.local} to {pair.remote}")
+    print_line(pair.local)
+    print_line(f"to {pair.remote}")
     print_line(f"  messenger: {pair.messenger.code if pair.messenger else 'works'}")
     print_line(f"  pyverbs: {pair.pyverbs or 'works'}")
     if pair.blame:

@@ -44,11 +44,12 @@ _NETDEV_FILES = {name: name for name in ("speed", "mtu", "operstate")}
 
 class HostFacts(Struct):
     name: str
+    hostname: str
     software: dict[str, str]
     modules: dict[str, str]
     """The kernel's RDMA modules. One with no version of its own has the kernel's."""
     memlock: int | None
-    settings: dict[str, bool | int | float | str]
+    settings: dict[str, bool | int | Annotated[float, Meta(ge=0, le=1e9)] | str]
     devices: dict[str, dict[str, str]]
     ports: dict[str, dict[str, str]]
     netdevs: dict[str, dict[str, str]]
@@ -92,6 +93,7 @@ def _read_host(name: str, settings: Settings, used: Set[str | None]) -> HostFact
     memlock, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return HostFacts(
         name=name,
+        hostname=platform.node(),
         software=_software(),
         modules={
             module.name: _read(module / "version") or platform.release()

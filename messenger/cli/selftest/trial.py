@@ -40,15 +40,15 @@ class Steps:
     def __init__(self, check: Check, timeout: float) -> None:
         self.check, self._timeout = check, timeout
         self.scope = trio.move_on_after(timeout)
+        self.failure: Reason | None = None
 
     def begin(self, step: str) -> None:
         self.check.step, self.scope.relative_deadline = step, self._timeout
 
     def fail(self, reason: Reason) -> None:
         """Any task may call it. The first reason stands."""
-        if self.check.status != "failed":
-            self.check.end("failed", reason)
-            self.scope.cancel()
+        self.failure = self.failure or reason
+        self.scope.cancel()
 
 
 @contextmanager
@@ -72,6 +72,8 @@ def record(check: Check, timeout: float) -> Iterator[Steps]:
         if not isinstance(error, MessengerError):
             check.traceback = traceback.format_exc()
     finally:
+        if steps.failure:
+            check.end("failed", steps.failure)
         check.seconds = round(trio.current_time() - began, 3)
 
 
