@@ -63,7 +63,7 @@ def record(check: Check, timeout: float) -> Iterator[Steps]:
                 check.status = "passed"
         if steps.scope.cancelled_caught:
             detail = f"a step did not finish within {show_seconds(timeout)}: {check.step}"
-            remedy = "On a slow path, raise --timeout or lower --max-size."
+            remedy = "On a slow path, raise --timeout or lower --max-size. Otherwise, report it."
             steps.fail(Reason("step_timeout", detail, remedy))
     except ConfigError:
         raise
