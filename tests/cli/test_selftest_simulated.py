@@ -180,7 +180,7 @@ def test_small_limits_are_kept_to(rig):
     rig.options = {"max_message_size": "100KiB", "window": "64KiB"}
     (rail,) = rails(rig.selftest("--rdma require --rail sim0"), "rdma").values()
     assert statuses(rail) == ALL_PASS | {"zero_copy": "skipped", "drain": "skipped"}
-    assert "Raise max_message_size" in rig.output
+    assert "max_message_size at both ends" in rig.output
 
 
 def test_another_daemon_is_named_and_is_handed_no_channel(rig):

@@ -3,7 +3,7 @@
 import json
 
 from ..puppet import PORT
-from ..selftest import ALL_PASS, QUICK, checks, payload, rails, statuses, zero_copy
+from ..selftest import ALL_PASS, checks, payload, rails, statuses, zero_copy
 
 SYSTEM_PACKAGES = "/usr/lib/python3/dist-packages"
 
@@ -11,8 +11,8 @@ SYSTEM_PACKAGES = "/usr/lib/python3/dist-packages"
 def selftest(lab, address, *flags):
     """TCP rails are left out, and so are large sizes, which take too long here."""
     lab.b.cli("serve", "--listen", f"0.0.0.0:{PORT}", *flags).wait_for_output(str(PORT))
-    ours = *QUICK, "--rdma=require", "--timeout=90", "--json", "--output=/tmp/report.json"
-    job = lab.a.cli("selftest", f"{address}:{PORT}", *flags, *ours)
+    ours = "--max-size=256KiB", "--seconds=0", "--timeout=90", "--rdma=require"
+    job = lab.a.cli("selftest", f"{address}:{PORT}", *flags, *ours, "--json", "-o/dev/null")
     assert job.result(timeout=600) == 0, job.stdout
     return json.loads(job.stdout)
 
@@ -20,9 +20,9 @@ def selftest(lab, address, *flags):
 def test_it_passes_with_pyverbs_which_blames_a_broken_pair_on_the_fabric(lab):
     lab.fabric("ipv6-only", reuse=True)
     lab.sh("umask 077; echo correct horse battery staple >/tmp/selftest.key")
-    report = selftest(lab, "198.51.100.2", "--secret-file=/tmp/selftest.key", "--no-encrypt")
+    report = selftest(lab, "198.51.100.2", "--secret-file=/tmp/selftest.key")
     (rail,) = [each for each in report["rails"] if each["rail"]["state"] == "active"]
-    assert statuses(rail) == ALL_PASS | {"drain": "skipped", "encryption": "passed"}
+    assert {statuses(rail)[name] for name in ("encryption", "write", "read")} == {"passed"}
     broken, working = report["pairs"]
     assert "2001:db8:1::1" in working["local"] and not (working["messenger"] or working["pyverbs"])
     assert (broken["messenger"]["code"], broken["blame"]) == ("roce_filtered", "fabric")

@@ -125,8 +125,9 @@ def _why_copied(trial: Trial, rail: ChosenRail, largest: int, refusal: Reason | 
         remedy = "To test both, keep the secret and add --no-encrypt here and to `messenger serve`."
         return Reason("not_zero_copy", "the connection is encrypted, which needs a copy", remedy)
     if largest < MIN_PIN:
-        detail = f"messages of under {show_size(MIN_PIN)} may be copied"
-        return Reason("not_zero_copy", detail, "Raise max_message_size at both ends.")
+        detail = f"less than {show_size(MIN_PIN)} at a time may be copied"
+        remedy = "Raise --max-size, or max_message_size at both ends."
+        return Reason("not_zero_copy", detail, remedy)
     detail = "bytes were copied though memory could be pinned: a card may refuse remote writes"
     raise Explained(Reason("not_zero_copy", detail, REPORT_IT))
 

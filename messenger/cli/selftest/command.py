@@ -11,8 +11,9 @@ import click
 import msgspec
 
 from ..._config import units
-from ..._config.units import MIB, show_size
+from ..._config.units import show_size
 from ...fabric.address import parse_address
+from ...protocols.frames import MIN_PULL
 from .. import options
 from ..bench import parse_size
 from ..output import print_line
@@ -36,11 +37,11 @@ from .trial import Effort
 )
 @click.option(
     "--max-size",
-    type=options.parsed(partial(parse_size, least=MIB, most=MAX_SIZE)),
+    type=options.parsed(partial(parse_size, least=MIN_PULL, most=MAX_SIZE)),
     metavar="SIZE",
     default="32MiB",
     show_default=True,
-    help=f"The largest message or transfer, from 1MiB to {show_size(MAX_SIZE)}.",
+    help=f"The largest message or transfer, from {show_size(MIN_PULL)} to {show_size(MAX_SIZE)}.",
 )
 @click.option(
     "--seconds",
