@@ -194,6 +194,55 @@ def test_an_unknown_variable_is_a_warning(monkeypatch, caplog):
     assert SECRET not in caplog.text
 
 
+def service_variables(service, ip):
+    """What a Service with three ports gives a pod, and a Docker link gives a container."""
+    name, host = service.upper().replace("-", "_"), f"[{ip}]" if ":" in ip else ip
+    found = {"SERVICE_HOST": ip, "SERVICE_PORT": "6800", "PORT": f"tcp://{host}:6800"}
+    for label, port, protocol in ("DATA", 6800, "tcp"), ("ROCE_V2", 4791, "udp"), ("S1", 9, "sctp"):
+        stem, url = f"PORT_{port}_{protocol.upper()}", f"{protocol}://{host}:{port}"
+        found |= {f"SERVICE_PORT_{label}": str(port), f"{stem}_ADDR": ip, f"{stem}_PROTO": protocol}
+        for end in "", "_START", "_END":
+            found |= {stem + end: url, f"{stem}_PORT{end}": str(port)}
+    found |= {"NAME": f"/web/{service}", "ENV_LANG": "C", "ENV_MESSENGER_WINDOW": "1MiB"}
+    return {f"{name}_{key}": value for key, value in found.items()}
+
+
+@pytest.mark.parametrize("ip", ["192.0.2.1", "2001:db8::a"])
+def test_a_service_of_our_name_sets_nothing_and_causes_no_warning(monkeypatch, caplog, ip):
+    monkeypatch.setattr("messenger._config.sources._warned", set())
+    monkeypatch.delenv("MESSENGER_STATUS_DIR", raising=False)
+    # A Service may be named after any setting, or after the start of one.
+    words = [key.split("_") for key in (*PARSERS, "config", "0", "env", "service_port")]
+    for each in {("messenger", *word[:count]) for word in words for count in range(len(word) + 1)}:
+        for variable, value in service_variables("-".join(each), ip).items():
+            monkeypatch.setenv(variable, value)
+    monkeypatch.setenv("MESSENGER_RDMA", "off")
+    assert load("a", None, {}).settings == Settings(rdma="off")
+    assert caplog.text == ""
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("MESSENGER_PORT", "6800"),
+        ("MESSENGER_LISTEN_PORT", "192.0.2.1:6800"),
+        ("MESSENGER_NAME", "osd.0"),
+        ("MESSENGER_HOST", "192.0.2.1"),
+        ("MESSENGER_ENV_FILE", "/etc/messenger"),
+        ("MESSENGER_RDMA_MODE", "off"),
+        ("MESSENGER_LISTN", "tcp://192.0.2.1:6800"),
+    ],
+)
+def test_a_mistake_beside_a_service_is_still_a_warning(monkeypatch, caplog, variable, value):
+    monkeypatch.setattr("messenger._config.sources._warned", set())
+    for name, text in (
+        service_variables("messenger-rdma", "192.0.2.1") | {variable: value}
+    ).items():
+        monkeypatch.setenv(name, text)
+    load("a", None, {})
+    assert re.findall(r"'(\w+)' is unknown", caplog.text) == [variable]
+
+
 @pytest.mark.parametrize(
     "saved",
     [

@@ -16,6 +16,7 @@ from typing import Any
 from .._errors import ConfigError
 from .._log import log
 from ..fabric.selectors import suggest
+from .service_links import is_injected
 from .settings import PARSERS, Settings, StrPath, build, parse, parse_path
 from .units import MIB, decode
 
@@ -78,14 +79,20 @@ def _read_variables() -> list[tuple[str, Values]]:
                 with _naming(variable):
                     value = text.split(os.pathsep) if key == "secret_file" else text
                     layers.append((variable, parse({key: value})))
-        elif variable.upper().startswith("MESSENGER_") and variable not in {_CONFIG, *_warned}:
-            _warned.add(variable)
-            known = [each.removeprefix("MESSENGER_") for each in (*_VARIABLES, _CONFIG)]
-            hint = suggest(variable.partition("_")[2], known).replace(" '", " 'MESSENGER_")
-            log.warning("the variable %r is unknown, and is ignored.%s", variable, hint)
+        elif variable.upper().startswith("MESSENGER_") and variable != _CONFIG:
+            _warn_of_unknown(variable)
     if sum(key in layer for _, layer in layers for key in _SECRETS) > 1:
         raise ConfigError("MESSENGER_SECRET and MESSENGER_SECRET_FILE are both set. Unset one.")
     return layers
+
+
+def _warn_of_unknown(variable: str) -> None:
+    if variable in _warned or is_injected(variable, os.environ):
+        return
+    _warned.add(variable)
+    known = [each.removeprefix("MESSENGER_") for each in (*_VARIABLES, _CONFIG)]
+    hint = suggest(variable.partition("_")[2], known).replace(" '", " 'MESSENGER_")
+    log.warning("the variable %r is unknown, and is ignored.%s", variable, hint)
 
 
 def _heading(pattern: str) -> str:
