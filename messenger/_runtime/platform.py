@@ -15,6 +15,7 @@ from trio.lowlevel import enable_ki_protection
 from .._config.settings import Settings
 from ..fabric import devices, scan
 from ..fabric.inventory import Inventory
+from ..fabric.routing import RouteChanges
 from ..protocols.errors import Reason
 from ..transports.link import DialledTransport, NegotiatedTransport
 from ..transports.rdma import Rdma
@@ -56,9 +57,13 @@ class Platform(Protocol):
         """Why it has no RDMA port, if it has none. Cheaper than a scan."""
 
     async def watch(
-        self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
+        self,
+        changed: Callable[[int | None], None],
+        rerouted: Callable[[RouteChanges], None],
+        *,
+        task_status: trio.TaskStatus[None],
     ) -> None:
-        """Report a lost interface by its index, and any other change as None."""
+        """Report a lost interface by its index, and any other change but of routes as None."""
 
 
 class Linux:
@@ -99,10 +104,14 @@ class Linux:
 
     @enable_ki_protection
     async def watch(
-        self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
+        self,
+        changed: Callable[[int | None], None],
+        rerouted: Callable[[RouteChanges], None],
+        *,
+        task_status: trio.TaskStatus[None],
     ) -> None:
         async with trio.open_nursery() as nursery:
-            await nursery.start(scan.watch, changed)
+            await nursery.start(scan.watch, changed, rerouted)
             known = _device_names()
             task_status.started()
             while True:  # before Linux 6.12, nothing announces a new RDMA device

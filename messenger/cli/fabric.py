@@ -94,7 +94,7 @@ def _code(row: dict[str, Any]) -> Text | None:
 @click.option("--json", is_flag=True, expose_value=False, help="Print JSON, as it always does.")
 def snapshot() -> None:
     """Print this host's fabric as JSON, for `plan`."""
-    click.echo(snapshots.to_json(scan.scan()))
+    click.echo(snapshots.to_json(scan.scan(most=snapshots.MAX_ENTRIES)))
 
 
 @click.command()

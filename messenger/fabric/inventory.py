@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
 from ..protocols.errors import Reason
-from ..protocols.ip import parse_ip
+from ..protocols.ip import IP, parse_ip, parse_subnet
 
 MAIN_TABLE = 254
 
@@ -122,10 +123,39 @@ class Inventory:
     """None if they were not recorded."""
     rules: tuple[Rule, ...] = ()
     neighbours: tuple[Neighbour, ...] = ()
+    truncated: tuple[Literal["routes", "neighbours"], ...] = ()
+    """The lists that were too long to read, so that what they lack may still exist."""
 
     @cached_property
     def _by_name(self) -> dict[str | None, Interface]:
         return {interface.name: interface for interface in self.interfaces}
+
+    @cached_property
+    def _by_subnet(self) -> dict[tuple[int, int], dict[int, list[Route]]]:
+        """The routes by family and prefix length, the longest first, and then by prefix."""
+        found: defaultdict[tuple[int, int], dict[int, list[Route]]] = defaultdict(dict)
+        for route in self.routes or ():
+            subnet = parse_subnet(route.destination)
+            prefix = int(subnet.network_address) >> (subnet.max_prefixlen - subnet.prefixlen)
+            found[subnet.version, subnet.prefixlen].setdefault(prefix, []).append(route)
+        return dict(sorted(found.items(), reverse=True))
+
+    def routes_to(self, ip: IP) -> Iterator[Route]:
+        """The routes of all tables that cover `ip`: the most specific first, and then by metric."""
+        for (family, length), routes in self._by_subnet.items():
+            if family == ip.version:
+                found = routes.get(int(ip) >> (ip.max_prefixlen - length), ())
+                yield from sorted(found, key=lambda route: route.metric)
+
+    @cached_property
+    def subnets_by_netdev(self) -> dict[tuple[str, int], tuple[str, ...]]:
+        """For each netdev and family, where its routes lead, apart from its own link."""
+        found: defaultdict[tuple[str, int], dict[str, None]] = defaultdict(dict)
+        for route in self.routes or ():
+            subnet = parse_subnet(route.destination)
+            if route.netdev and not (subnet.is_link_local or subnet.is_multicast):
+                found[route.netdev, subnet.version][route.destination] = None
+        return {key: tuple(subnets) for key, subnets in found.items()}
 
     def interface(self, name: str | None) -> Interface | None:
         return self._by_name.get(name)

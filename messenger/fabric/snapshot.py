@@ -15,7 +15,9 @@ from ..protocols.ip import parse_ip, parse_subnet
 from .inventory import Inventory
 
 VERSION = 1
-_MAX_LIMIT = 64 << 20
+MAX_ENTRIES = 500_000
+"""Of neighbours, and of routes in each family."""
+_MAX_LIMIT = 256 << 20
 _CURE = "Make a new one with: messenger snapshot > FILE"
 
 

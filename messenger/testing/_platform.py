@@ -8,6 +8,7 @@ import trio
 
 from .._config.settings import Settings
 from ..fabric.inventory import GidRow, Interface, Inventory, Port
+from ..fabric.routing import RouteChanges
 from ..protocols.errors import Reason
 from ..transports.link import NegotiatedTransport
 from ._links import Nic
@@ -81,7 +82,11 @@ class SimulatedPlatform:
 
     @trio.lowlevel.enable_ki_protection
     async def watch(
-        self, changed: Callable[[int | None], None], *, task_status: trio.TaskStatus[None]
+        self,
+        changed: Callable[[int | None], None],
+        rerouted: Callable[[RouteChanges], None],
+        *,
+        task_status: trio.TaskStatus[None],
     ) -> None:
         self._watchers.append(changed)
         try:
