@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack
+from functools import partial
 from typing import Any, Self, Unpack, final
 
 import trio
@@ -24,6 +25,7 @@ from .._statistics import ConnectionStatistics, MessengerStatistics, RailEvent
 from ..fabric.address import Address, is_loopback, parse_address
 from ..fabric.inventory import Inventory
 from ..fabric.offer import check_selectors
+from ..fabric.routing import RouteChanges
 from .connection import Connection, check_name
 from .connections import ConnectionTable
 from .memory import Buffer, Region
@@ -86,6 +88,7 @@ class Messenger:
         self._address: str | None = None
         runtime.monitor.link_lost = self._on_link_lost
         runtime.monitor.changed = self._on_host_changed
+        runtime.monitor.followers = self._route_followers
 
     @property
     def name(self) -> str:
@@ -202,6 +205,10 @@ class Messenger:
     def _on_host_changed(self, former: Inventory) -> None:
         for connection in self._connections:
             connection._driver.contain(connection._paths.on_host_changed, former)
+
+    def _route_followers(self) -> Iterator[Callable[[RouteChanges], None]]:
+        for connection in self._connections:
+            yield partial(connection._driver.contain, connection._paths.on_routes_changed)
 
     async def _close_cleanly(self) -> None:
         self._connections.close()

@@ -68,6 +68,7 @@ class Acceptor:
         if refusal := await self._connections.wait_for_room():
             raise handshake.state.refuse(refusal)
         handshake.check_waiting()  # or it would hold its place until reconnect_timeout
+        ours = runtime.monitor.fit_routes(ours, request.offer)
         terms, ticket = runtime.hello.agree(handshake.peer), runtime.platform.random(TICKET_SIZE)
         side = Accepted(self._listener.make_offer)
         agreement = Agreement(terms, ticket, (ours, request.offer), loopback, side)

@@ -12,8 +12,10 @@ from .._statistics import Peer
 from ..fabric.diagnosis import explain
 from ..fabric.inventory import Inventory
 from ..fabric.pairing import rank
+from ..fabric.routing import RouteChanges
 from ..protocols import features
 from ..protocols.connection import Busy, ConnectionState, ControlReceived, Ended, RailDropped
+from ..protocols.control import NewOffer
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import ProtocolError, Reason
 from ..protocols.handshake import Refused
@@ -59,13 +61,16 @@ class PathDriver:
         self._driver, self._core, self._agreement = driver, driver.core, agreement
         terms, side = agreement.terms, agreement.side
         dialled = side if isinstance(side, Dialled) else None
+        ours, theirs = agreement.offers
+        if dialled:  # it made its offer before it knew the peer's addresses
+            ours = runtime.monitor.fit_routes(ours, theirs)
         self._machine = PathMachine(
             Role.DIALLER if dialled else Role.LISTENER,
             runtime.name,
             terms,
             runtime.traits,
             _rank,
-            agreement.offers,
+            (ours, theirs),
             runtime.chance,
             patience=runtime.settings.reconnect_timeout,
             contact=dialled.contact if dialled else None,
@@ -87,6 +92,8 @@ class PathDriver:
 
     def add_first_rail(self, number: int, handshake: LinkHandshake) -> None:
         self._on_joined(number, self._dialled_path(handshake), None, handshake)
+        if self._machine.ours != self._agreement.offers[0]:
+            self._core.send_control(NewOffer(self._machine.ours))
         if self._dialled:  # the host may have changed while we waited
             self._driver.contain(self.on_host_changed, self._runtime.monitor.inventory)
 
@@ -203,6 +210,8 @@ class PathDriver:
                 machine.on_busy(now)
                 return self._carry_out()
             case ControlReceived(message):
+                if isinstance(message, NewOffer):  # first, so that its pairs are ranked by routes
+                    self._fit_routes(message.offer)
                 machine.on_control(message, now)
             case RailDropped(rail, reason):
                 self.reporter.on_rail_gone(rail)
@@ -224,7 +233,7 @@ class PathDriver:
         self.reporter.events.close()
 
     def _diagnose(self, path: Path, failure: Reason, step: str) -> Reason:
-        machine, inventory = self._machine, self._runtime.monitor.inventory
+        machine, inventory = self._machine, self._runtime.monitor.inventory_for(path)
         return explain(path, failure, step, machine.ours, machine.theirs, inventory)
 
     # Attempts
@@ -376,8 +385,27 @@ class PathDriver:
             self._driver.spawn(self._offer_again, side)
         else:
             ours = monitor.offer(narrow=side.address.selectors)
+            ours = monitor.fit_routes(ours, self._machine.theirs)
             self._machine.on_host_changed(ours, self._runtime.now())
             self._act()
+
+    def on_routes_changed(self, changes: RouteChanges) -> None:
+        machine = self._machine
+        is_affected = changes.cover(end.address for end in machine.theirs.endpoints)
+        if (is_affected or changes.unknown) and not self._core.reason:
+            ours = self._runtime.monitor.fit_routes(machine.ours, machine.theirs)
+            if is_affected or ours != machine.ours:
+                self._offer_routes(ours)
+                self._act()
+
+    def _fit_routes(self, theirs: Offer) -> None:
+        ours = self._runtime.monitor.fit_routes(self._machine.ours, theirs)
+        if ours != self._machine.ours:
+            self._offer_routes(ours)
+
+    def _offer_routes(self, ours: Offer) -> None:
+        # A listener's offer must come with ports. The dialler adds them to those that it knows.
+        self._machine.on_host_changed(ours, self._runtime.now(), None if self._dialled else {})
 
     def _fail(
         self, affected: Callable[[Endpoint], bool], why: Reason, *, drop: bool = True
@@ -388,6 +416,7 @@ class PathDriver:
 
     async def _offer_again(self, side: Accepted) -> None:
         ours, ports = await side.make_offer()
+        ours = self._runtime.monitor.fit_routes(ours, self._machine.theirs)
         self._machine.on_host_changed(ours, self._runtime.now(), ports)
         self._act()
 

@@ -11,6 +11,7 @@ from .candidates import rdma_candidates
 from .inventory import Inventory
 from .offer import check_selectors, make_offer
 from .pairing import Rejected, first_choices, lost, preference, rank
+from .routing import fit_routes
 from .selectors import Selector
 
 
@@ -45,7 +46,8 @@ def make_plan(
         reason = offer.reason
     else:
         warnings += check_selectors(peer, peer_selectors, rdma="prefer")
-        ranking = rank(offer, make_offer(peer, peer_selectors, rdma=True))
+        theirs = make_offer(peer, peer_selectors, rdma=True)
+        ranking = rank(fit_routes(local, offer, theirs), fit_routes(peer, theirs, offer))
         chosen = first_choices(path for path in ranking.paths if path.transport == "rdma")
         paths = [(path.local, path.remote) for path in chosen]
         warnings += [doubt for path in chosen for doubt in (path.warning, _doubt(path)) if doubt]
