@@ -102,7 +102,10 @@ class HostMonitor:
         return self._offers[bound, narrow]
 
     def fit_routes(self, ours: Offer, theirs: Offer) -> Offer:
-        """Our offer for one peer, where a netdev has more routes than an offer holds."""
+        """Our offer for one peer, where a netdev has more routes than an offer holds.
+
+        Only a real host's scan is ever truncated, so this asks the kernel and not the platform.
+        """
         if "routes" in self.inventory.truncated:
             with contextlib.suppress(OSError), KernelLookup() as kernel:
                 return routing.fit_routes(self.inventory, ours, theirs, kernel.route_by)
@@ -159,7 +162,8 @@ class HostMonitor:
             scanned.set()
         self._ready.set()
         took, found = trio.current_time() - began, self.inventory
-        entries = len(found.interfaces) + len(found.routes or ()) + len(found.neighbours)
+        entries = sum(1 + len(interface.addresses) for interface in found.interfaces)
+        entries += len(found.routes or ()) + len(found.neighbours)
         with trio.move_on_at(self._scan_budget.spend(took, entries)):
             await self._awaited.wait()
         await trio.sleep_until(began + took + min(2 * took, _SETTLE))

@@ -29,8 +29,8 @@ _RTN_UNICAST, _RTN_REFUSING = 1, (6, 7, 8)  # blackhole, unreachable, prohibit
 _LOCAL_TABLE = 255
 
 _FRA_DST, _FRA_SRC, _FRA_PRIORITY, _FRA_SUPPRESS_PREFIXLEN, _FRA_TABLE = 1, 2, 6, 14, 15
-_FRA_PROTOCOL = 21
-_PLAIN_RULE = {_FRA_DST, _FRA_SRC, _FRA_PRIORITY, _FRA_TABLE, _FRA_PROTOCOL}
+_FRA_PAD, _FRA_PROTOCOL = 18, 21
+_PLAIN_RULE = {_FRA_DST, _FRA_SRC, _FRA_PRIORITY, _FRA_TABLE, _FRA_PAD, _FRA_PROTOCOL}
 _FR_ACT_TO_TBL, _FIB_RULE_INVERT = 1, 0x2
 
 _NDA_DST, _NDA_LLADDR = 1, 2
@@ -93,7 +93,7 @@ def _rule(body: bytes) -> Rule | None:
     fields = attributes(body, _ROUTE.size)
     # Every rule carries this, as -1 where it is not set.
     suppresses = fields.pop(_FRA_SUPPRESS_PREFIXLEN, b"").strip(b"\xff")
-    conditions = any(number(value) for key, value in fields.items() if key not in _PLAIN_RULE)
+    conditions = fields.keys() - _PLAIN_RULE
     if action != _FR_ACT_TO_TBL or conditions or suppresses or flags & _FIB_RULE_INVERT:
         return None
 

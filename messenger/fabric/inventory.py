@@ -175,6 +175,10 @@ class Inventory:
     def vlan(self, name: str | None) -> int | None:
         return next((interface.vlan for interface in self.stack(name) if interface.vlan), None)
 
+    @cached_property
+    def _stacks(self) -> dict[str, set[str]]:
+        return {top.name: {each.name for each in self.stack(top.name)} for top in self.interfaces}
+
     def interfaces_of(self, port: Port) -> list[Interface]:
         """The interfaces whose traffic crosses `port`."""
         names = {port.netdev, *(row.netdev for row in port.gids)}
@@ -187,6 +191,6 @@ class Inventory:
         return [
             interface
             for interface in self.interfaces
-            if any(below.name in names for below in self.stack(interface.name))
+            if not names.isdisjoint(self._stacks[interface.name])
             or (interface.mac or "")[-23:] in guids
         ]

@@ -58,7 +58,7 @@ def scan(*, rdma: bool = True, most: int = 1000) -> Inventory:
         tuple(truncated),
     )
     if more_routes:
-        routes += _routes_in_shared_subnets(inventory, names)
+        routes += dict.fromkeys(_routes_in_shared_subnets(inventory, names))
         return replace(inventory, routes=tuple(routes), truncated=("routes", *truncated))
     return inventory
 
@@ -209,7 +209,7 @@ _RDMA_GROUPS = _groups(4)  # RDMA_NL_GROUP_NOTIFY: devices come and go, from Lin
 # So the pause after reading it bounds what a flood can cost.
 _SOCKET_SIZE = 128 << 10
 _MAX_BURST = 1024
-_HOST_PAUSE, _ROUTE_PAUSE = 0.02, 0.25
+_HOST_PAUSE, _ROUTE_PAUSE, _PAUSE_PER_MESSAGE = 0.02, 0.25, 0.001
 
 _Burst = Callable[[list[NetlinkMessage], bool], None]
 """Takes the messages that were waiting, and whether others were dropped."""
@@ -264,7 +264,7 @@ async def _listen(sock: socket.socket, pause: float, report: _Burst) -> None:
                     raise
                 dropped = True
         report(burst, dropped)
-        await trio.sleep(pause)
+        await trio.sleep(pause + len(burst) * _PAUSE_PER_MESSAGE)
 
 
 def _report_links(

@@ -76,6 +76,7 @@ def test_scan(namespace):
             ip route add 10.9.0.0/16 table 1000 nexthop via 10.0.0.8 nexthop via 10.0.0.9
             ip rule add from 10.0.0.1 table 1000 priority 5
             ip rule add fwmark 1 table 1000 priority 6
+            ip rule add uidrange 0-0 table 1000 priority 7
             ip neigh add 10.0.0.8 lladdr 02:00:00:00:00:08 dev near
             echo 1 > /proc/sys/net/ipv4/conf/all/arp_ignore
             """
