@@ -10,7 +10,7 @@ from tests import namespaces
 from tests.lab.install import LabUnavailable
 from tests.standin import Unavailable
 
-from . import crowd, lab, loopback, pages, rails, scale, standin, unequal
+from . import crowd, lab, loopback, pages, rails, routes, scale, standin, unequal
 from .report import show
 
 SUITES = {
@@ -22,6 +22,7 @@ SUITES = {
     "pages": ("Scattered pages", pages.run),
     "scale": ("Scale", scale.run),
     "rails": ("TCP rails between namespaces", rails.run),
+    "routes": ("Hosts with many routes and interfaces", routes.run),
     "standin": ("Processor time on the stand-in for libibverbs", standin.run),
     "crowd": ("A thousand peers on the stand-in", crowd.run),
     "unequal": ("Unequal rails in the simulator", unequal.run),
@@ -45,7 +46,7 @@ def main():
     for name in options.suites or SUITES:
         title, run = known[name]
         try:
-            if name in ("rails", "standin", "crowd") and not namespaces.available():
+            if name in ("rails", "routes", "standin", "crowd") and not namespaces.available():
                 raise Unavailable("it needs root, iproute2 and nftables")
             show(title, run(options))
         except (LabUnavailable, Unavailable) as error:
