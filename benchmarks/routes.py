@@ -19,6 +19,7 @@ from .scale import connections
 ROUTES, VETHS, PEERS = 100_000, 2000, 1000
 SECONDS = 10  # several of the longest pauses between scans
 FLOOD = 10**6
+ADDRESS = f"{MANAGEMENT}:{PORT}"
 
 
 def ipv4(n):
@@ -102,52 +103,65 @@ def rail_by_a_new_route(hosts, a):
     return time.perf_counter() - began
 
 
-def run(options):
-    with two_hosts() as hosts:
-        host, address = hosts[0], f"{MANAGEMENT}:{PORT}"
-        a, b = pair(*hosts, MANAGEMENT, rails=["eth1", "eth2"], quiet=True)
+class Watcher:
+    """A messenger on the first host, connected to the second, and what it cost there at first."""
 
-        def time_to_open():
-            taken = host.start(start, address).result()
-            b.apply(accept)
-            return taken
+    def __init__(self, hosts):
+        self.host = hosts[0]
+        self.a, self.b = pair(*hosts, MANAGEMENT, rails=["eth1", "eth2"], quiet=True)
+        self.quiet, self.at_first = self.a.apply(share), self.time_to_open()
 
-        quiet, at_first = a.apply(share), time_to_open()
+    def time_to_open(self):
+        taken = self.host.start(start, ADDRESS).result()
+        self.b.apply(accept)
+        return taken
 
-        def cost(what, commands, rate):
-            with churning(host, commands, rate) as reached:
-                ours = a.apply(share)
-            row = bounded(f"{what}, {reached[0]:,.0f} changes a second", ours, "% of a core", 5)
-            row.against = f"a quiet host: {quiet:.2f}"
-            return row
+    def start_up(self, what):
+        ours, against = f"{self.time_to_open():.0f} ms", f"a small host: {self.at_first:.0f}"
+        return Row(f"{what}, CPU to open and connect", ours, against)
 
-        def start_up(what):
-            against = f"a quiet host: {at_first:.0f}"
-            return Row(f"{what}, CPU to open and connect", f"{time_to_open():.0f} ms", against)
+    def cost(self, what, commands, rate):
+        with churning(self.host, commands, rate) as reached:
+            ours = self.a.apply(share)
+        row = bounded(f"{what}, {reached[0]:,.0f} changes a second", ours, "% of a core", 5)
+        row.against = f"a quiet host: {self.quiet:.2f}"
+        return row
 
-        load(host, (f"route add {ipv4(n)}" for n in range(900)))
-        yield cost("900 routes", flap(ipv4, 900), 100)
-        load(host, (f"route add {ipv4(n)}" for n in range(900, ROUTES)))
-        many = f"{ROUTES:,} routes"
-        yield start_up(many)
-        for rate in 10, 1000, FLOOD:
-            yield cost(many, flap(ipv4), rate)
-        with churning(host, flap(ipv4), FLOOD):
-            delay = rail_by_a_new_route(hosts, a)
-        yield Row("in that flood, from a new route to its rail", f"{delay:.2f} s")
-        load(host, (f"route add {ipv6(n)}" for n in range(ROUTES)))
-        yield cost("as many again in IPv6, in another table", flap(ipv6), FLOOD)
-
-        veth = "link add v{0} up type veth peer name w{0}".format
-        load(host, map(veth, range(VETHS // 2)))
-        yield start_up(f"and {VETHS:,} veths")
-        yield cost(f"and {VETHS:,} veths that come and go", [veth("x"), "link delete vx"], 100)
-        resizing = ["link set v0 mtu 1400", "link set v0 mtu 1500"]
-        yield cost(f"and {VETHS:,} veths, of which one keeps changing", resizing, FLOOD)
-
-        b.job.send(("apply", (connections, PEERS), {}))
-        a.apply(connections, PEERS, address)
-        b.job.receive()
+    def add_connections(self, count):
+        self.b.job.send(("apply", (connections, count), {}))
+        self.a.apply(connections, count, ADDRESS)
+        self.b.job.receive()
         time.sleep(SECONDS)  # for their rails
-        quiet = a.apply(share)
-        yield cost(f"and {PEERS:,} connections, with routes", flap(ipv4), FLOOD)
+        self.quiet = self.a.apply(share)
+
+
+def with_routes(hosts):
+    watcher, many = Watcher(hosts), f"{ROUTES:,} routes"
+    load(hosts[0], (f"route add {ipv4(n)}" for n in range(900)))
+    yield watcher.cost("900 routes", flap(ipv4, 900), 100)
+    load(hosts[0], (f"route add {ipv4(n)}" for n in range(900, ROUTES)))
+    yield watcher.start_up(many)
+    for rate in 10, 1000, FLOOD:
+        yield watcher.cost(many, flap(ipv4), rate)
+    with churning(hosts[0], flap(ipv4), FLOOD):
+        delay = rail_by_a_new_route(hosts, watcher.a)
+    yield Row("in that flood, from a new route to its rail", f"{delay:.2f} s")
+    load(hosts[0], (f"route add {ipv6(n)}" for n in range(ROUTES)))
+    yield watcher.cost("as many again in IPv6, in another table", flap(ipv6), FLOOD)
+    watcher.add_connections(PEERS)
+    yield watcher.cost(f"and {PEERS:,} connections", flap(ipv4), FLOOD)
+
+
+def with_veths(hosts):
+    watcher, many = Watcher(hosts), f"{VETHS:,} veths"
+    veth = "link add v{0} up type veth peer name w{0}".format
+    load(hosts[0], map(veth, range(VETHS // 2)))
+    yield watcher.start_up(many)
+    yield watcher.cost(f"{many} that come and go", [veth("x"), "link delete vx"], 10)
+    yield watcher.cost(many, ["link set v0 mtu 1400", "link set v0 mtu 1500"], FLOOD)
+
+
+def run(options):
+    for measure in with_routes, with_veths:
+        with two_hosts() as hosts:
+            yield from measure(hosts)

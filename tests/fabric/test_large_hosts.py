@@ -125,12 +125,14 @@ def test_a_scan_survives_links_that_come_and_go(here, before_each_read, interrup
         if reads == 1 and left:
             left.pop()
             sh("ip link delete brief; ip link add brief type veth peer name other")
+            sh("ip link set near mtu 1400")  # which has been read, so only a new dump shows it
 
     before_each_read.append(interrupt)
     found = scan(rdma=False)
     assert sorted(each.name for each in found.interfaces) == sorted(expected)
     assert "10.0.0.1/24" in found.interface("near").addresses
     assert snapshot.from_json(snapshot.to_json(found)) == found
+    assert found.interface("near").mtu == 1400
     if interruptions == 1:
         assert found.interface("brief").index == socket.if_nametoindex("brief")
 
