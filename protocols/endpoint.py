@@ -53,6 +53,8 @@ _WIRE_FIELDS = {  # each key of wire version 1, and the field that it holds
     "routes": "routes",
     "rivals": "rivals",
     "members": "members",
+    "tunnel": "tunnel",
+    "ipoib": "ipoib",
 }
 _LIMITS = {
     "vlan": 4094,
@@ -101,6 +103,10 @@ class Endpoint:
     """Other cards in its subnet that may answer or send in its place."""
     members: int = 1
     """How many ports its card has, if that is a bond."""
+    tunnel: bool = False
+    """An RDMA row whose interface is a tunnel, or lies on one."""
+    ipoib: tuple[str, ...] = ()
+    """On InfiniBand, the subnets of its port's IP interfaces."""
 
     @property
     def transport(self) -> TransportName:
@@ -157,8 +163,8 @@ class Endpoint:
                     raise ValueError(f"its {name} is over {limit}")
             if end.on_port and not (end.device and end.port and end.mtu in MTUS):
                 raise ValueError("it lacks a device, a port or a valid MTU")
-            for route in end.routes or ():
-                parse_subnet(route)
+            for subnet in (*(end.routes or ()), *end.ipoib):
+                parse_subnet(subnet)
         except ValueError as error:
             raise ProtocolError(f"the peer sent a malformed endpoint: {error}") from None
         return replace(end, address=str(ip))

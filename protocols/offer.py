@@ -12,6 +12,7 @@ from .ip import canonical
 
 MAX_ENDPOINTS: Final = 256
 MAX_SPARE: Final = 16
+MAX_MORE: Final = 1024
 _PLAIN_FIELDS = {"host_id": "host_id", "name": "name", "addresses": "addresses"}  # by wire key
 
 
@@ -30,6 +31,10 @@ class Offer:
     """All of the host's own, offered or not."""
     notes: tuple[Reason, ...] = ()
     """Warnings for the local log. They are not sent."""
+    more: tuple[str, ...] = ()
+    """The addresses of the endpoints that there was no room for."""
+    uncut: tuple[Endpoint, ...] = ()
+    """All the endpoints, if there was no room for some. They are not sent."""
 
     def to_wire(self) -> dict[str, Any]:
         return {
@@ -39,7 +44,7 @@ class Offer:
             "name": self.name,
             "spare": [end.to_wire() for end in self.spare],
             "addresses": list(self.addresses),
-        }
+        } | ({"more": list(self.more)} if self.more else {})
 
     @classmethod
     def from_wire(cls, value: object) -> Offer:
@@ -50,6 +55,9 @@ class Offer:
         try:
             offer = schema.load(cls, plain, "offer", most=MAX_ENDPOINTS, longest=255)
             addresses = tuple(map(canonical, offer.addresses))
+            extra = {"more": value.get("more", ())}
+            more = schema.load(cls, extra, "offer", most=MAX_MORE, longest=255).more
+            more = tuple(map(canonical, more))
         except ValueError as error:
             raise ProtocolError(f"the peer sent a malformed offer: {error}") from None
         return replace(
@@ -58,6 +66,7 @@ class Offer:
             reason=None if value.get("reason") is None else Reason.from_wire(value["reason"]),
             spare=_endpoints_from_wire(value.get("spare", ()), MAX_SPARE),
             addresses=addresses,
+            more=more,
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from .._runtime.runtime import Runtime
 from ..fabric.address import Address, is_loopback
+from ..fabric.overflow import fit
 from ..protocols.errors import Reason
 from ..protocols.paths import UNKNOWN_CONNECTION
 from ..protocols.requests import (
@@ -65,6 +66,7 @@ class Acceptor:
         else:
             await runtime.monitor.start()
             ours, ports = await self._listener.make_offer()
+            ours = fit(ours, request.offer)
         if refusal := await self._connections.wait_for_room():
             raise handshake.state.refuse(refusal)
         handshake.check_waiting()  # or it would hold its place until reconnect_timeout

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import trio
 
@@ -11,6 +11,7 @@ from .._driver.connection import ConnectionDriver, PathEvent
 from .._statistics import Peer
 from ..fabric.diagnosis import explain
 from ..fabric.inventory import Inventory
+from ..fabric.overflow import fit
 from ..fabric.pairing import rank
 from ..fabric.routing import RouteChanges
 from ..protocols import features
@@ -33,6 +34,7 @@ from ..protocols.paths import (
     DropRail,
     EndConnection,
     Path,
+    PathList,
     PathMachine,
     PingRails,
     Redial,
@@ -76,6 +78,7 @@ class PathDriver:
             contact=dialled.contact if dialled else None,
             ports=dialled.ports if dialled else None,
             rtt=dialled.rtt if dialled else 0.0,
+            memory=runtime.path_memory if dialled else None,
         )
         self._machine.on_drains_changed(self._drained_names())
         self._dialled = dialled
@@ -260,7 +263,7 @@ class PathDriver:
             self._core.end(failure, runtime.now())
             return self._driver.flush()
         if order.path and not order.has_worked and failure.code not in SHORTAGES:
-            if not order.failures:
+            if not (order.failures or self._machine.ranked.is_unlikely(order.path)):
                 await runtime.monitor.refresh()  # for the neighbour entries that the probe made
             diagnosis = self._diagnose(order.path, failure, probe.step)
         del self._probes[order.number]
@@ -384,8 +387,7 @@ class PathDriver:
         if isinstance(side := self._agreement.side, Accepted):
             self._driver.spawn(self._offer_again, side)
         else:
-            ours = monitor.offer(narrow=side.address.selectors)
-            ours = monitor.fit_routes(ours, self._machine.theirs)
+            ours = self._fitted(monitor.offer(narrow=side.address.selectors))
             self._machine.on_host_changed(ours, self._runtime.now())
             self._act()
 
@@ -397,6 +399,11 @@ class PathDriver:
             if is_affected or ours != machine.ours:
                 self._offer_routes(ours)
                 self._act()
+
+    def _fitted(self, ours: Offer) -> Offer:
+        """With the rows and routes that matter to this peer, if an offer cannot hold them all."""
+        theirs = self._machine.theirs
+        return self._runtime.monitor.fit_routes(fit(ours, theirs), theirs)
 
     def _fit_routes(self, theirs: Offer) -> None:
         ours = self._runtime.monitor.fit_routes(self._machine.ours, theirs)
@@ -416,15 +423,14 @@ class PathDriver:
 
     async def _offer_again(self, side: Accepted) -> None:
         ours, ports = await side.make_offer()
-        ours = self._runtime.monitor.fit_routes(ours, self._machine.theirs)
-        self._machine.on_host_changed(ours, self._runtime.now(), ports)
+        self._machine.on_host_changed(self._fitted(ours), self._runtime.now(), ports)
         self._act()
 
 
 @functools.lru_cache(maxsize=64)  # a crowd of connections between two hosts has one pair of offers
-def _rank(ours: Offer, theirs: Offer) -> tuple[Sequence[Path], Reason | None]:
+def _rank(ours: Offer, theirs: Offer) -> tuple[PathList, Reason | None]:
     ranking = rank(ours, theirs)
-    return ranking.paths, ranking.reason
+    return PathList(ranking.paths), ranking.reason
 
 
 def _reason_of(error: LinkError | ProtocolError) -> Reason:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from .._log import log
@@ -65,8 +65,9 @@ class RailReporter:
             counts.add(self._entries[number].path.local, rail.bytes_sent, rail.bytes_received)
 
     def statistics(self) -> tuple[RailStatistics, ...]:
-        rails = self._core.rail_statuses()
-        return tuple(self._describe(lanes, rails) for lanes in self._pairs().values())
+        rails, machine = self._core.rail_statuses(), self._machine
+        pairs = _by_pair(machine.table.notable(machine.ranked.is_unlikely))
+        return tuple(self._describe(lanes, rails) for lanes in pairs.values())
 
     def why_not_rdma(self) -> Reason:
         return self._why_not_rdma(self._core.rail_statuses())
@@ -74,7 +75,7 @@ class RailReporter:
     def publish(self, *, quiet: bool) -> None:
         """Announce whatever has changed, and unless `quiet` log it."""
         rails, former = self._core.rail_statuses(), self._histories
-        pairs = self._pairs()
+        pairs = _by_pair(self._machine.table)
         self._histories = {pair: former.get(pair) or _History() for pair in pairs}
         for lanes, history in zip(pairs.values(), self._histories.values(), strict=True):
             if any(each.rail is not None and each.rail not in rails for each in lanes):
@@ -92,12 +93,6 @@ class RailReporter:
                 reason = entry.reason  # that it is back matters more than its transport
             if not quiet:
                 self._log(entry, state, reason, first=before is None)
-
-    def _pairs(self) -> dict[object, list[PathEntry]]:
-        pairs: dict[object, list[PathEntry]] = {}
-        for entry in self._machine.table:
-            pairs.setdefault(entry.path.pair, []).append(entry)
-        return pairs
 
     def _is_rdma(self, entry: PathEntry) -> bool:
         return self._runtime.traits[entry.path.transport].remote_write
@@ -145,7 +140,9 @@ class RailReporter:
 
     def _log(self, entry: PathEntry, state: State, reason: Reason | None, *, first: bool) -> None:
         level = logging.INFO
-        if reason and reason.code not in _EXPECTED and not self.is_visit:
+        if not entry.newest and self._machine.ranked.is_unlikely(entry.path):
+            level = logging.DEBUG  # a search may try thousands
+        elif reason and reason.code not in _EXPECTED and not self.is_visit:
             is_common = first or reason.code in SHORTAGES
             level = self._runtime.repeats.level(reason) if is_common else logging.WARNING
         log.log(
@@ -158,6 +155,13 @@ class RailReporter:
             state,
             f": {reason}" if reason else "",
         )
+
+
+def _by_pair(entries: Iterable[PathEntry]) -> dict[object, list[PathEntry]]:
+    pairs: dict[object, list[PathEntry]] = {}
+    for entry in entries:
+        pairs.setdefault(entry.path.pair, []).append(entry)
+    return pairs
 
 
 def _best(lanes: list[PathEntry], rails: _Rails) -> PathEntry:

@@ -11,6 +11,7 @@ from .._config.settings import Settings
 from .._log import Repeats
 from ..protocols import features
 from ..protocols.handshake import Hello, key_of
+from ..protocols.paths import PathMemory
 from .broadcast import Broadcast
 from .counters import ByteCounts
 from .interrupts import run_protected
@@ -66,6 +67,7 @@ class Runtime:
         traits = platform.dialled.traits, *(each.traits for each in others)
         self.traits = {each.name: each for each in traits}
 
+        self.path_memory = PathMemory()
         self.rail_count = 0
         self.lingering: dict[trio.Event, None] = {}
         """One for each link of an ended connection that has its last record still to deliver."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..protocols.endpoint import MTUS, Endpoint, Kind
+from ..protocols.endpoint import MAX_ROUTES, MTUS, Endpoint, Kind
 from ..protocols.errors import Reason
 from ..protocols.ip import canonical, is_reachable, parse_ip, parse_subnet
 from .inventory import GidRow, Interface, Inventory, Port
@@ -110,9 +110,13 @@ def rdma_candidates(inventory: Inventory) -> list[Candidate]:
         else:
             rows = (_roce(inventory, port, row) for row in _rows(port))
         for row in rows:
-            mtu = _mtu(port, row)
             end = replace(
-                row.endpoint, device=port.device, port=port.port, mtu=mtu, group=str(port)
+                row.endpoint,
+                device=port.device,
+                port=port.port,
+                mtu=_mtu(port, row),
+                group=str(port),
+                tunnel=any(each.kind in _OVERLAYS for each in inventory.stack(row.endpoint.netdev)),
             )
             if members := _count_members(inventory, end):
                 end = replace(end, members=members)
@@ -214,6 +218,8 @@ def _roce(inventory: Inventory, port: Port, row: GidRow) -> Candidate:
 
 def _infiniband(inventory: Inventory, port: Port) -> Iterator[Candidate]:
     ipoib = inventory.interfaces_of(port)
+    addresses = (address for each in ipoib for address in each.addresses)
+    subnets = dict.fromkeys(str(s) for s in map(parse_subnet, addresses) if not s.is_link_local)
     pkeys: dict[int, int] = {}
     for pkey in port.pkeys or (0xFFFF,):
         if partition := pkey & PARTITION:
@@ -228,7 +234,7 @@ def _infiniband(inventory: Inventory, port: Port) -> Iterator[Candidate]:
             gid = canonical(row.gid)
             end = Endpoint("ib", gid, 64, gid_index=row.index, lid=port.lid, pkey=pkey)
             if end.family == 6:
-                yield Candidate(end, interfaces)
+                yield Candidate(replace(end, ipoib=tuple(subnets)[:MAX_ROUTES]), interfaces)
 
 
 def _iwarp(inventory: Inventory, port: Port) -> Iterator[Candidate]:

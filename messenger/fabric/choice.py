@@ -19,6 +19,7 @@ from .candidates import (
     rdma_candidates,
     tcp_endpoints,
 )
+from .exclusions import Exclusions
 from .inventory import Interface, Inventory
 from .selectors import Selector, suggest
 
@@ -36,14 +37,36 @@ class Choice:
 
 
 class Chooser:
-    """Applies selectors to one inventory."""
+    """Applies selectors to one inventory, less what the `exclusions` among some take away."""
 
-    def __init__(self, inventory: Inventory, addressed: Set[tuple[str, int]] = frozenset()) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        addressed: Set[tuple[str, int]] = frozenset(),
+        exclusions: Iterable[Selector] = (),
+    ) -> None:
         self.inventory = inventory
         self.candidates = rdma_candidates(inventory)
         self._addressed = addressed | addressed_ports(inventory)
+        self.exclusions = Exclusions(inventory, self.candidates, exclusions)
 
     def choose(self, selector: Selector) -> Choice:
+        whole = self.choose_all(selector)
+        rdma, tcp = (
+            [e for e in ends if not self.exclusions.of(e)] for ends in (whole.rdma, whole.tcp)
+        )
+        reason = whole.reason
+        if reason is None and all(end.reserve for end in rdma):
+            reason = Reason(
+                "excluded",
+                f"'{self.exclusions}' excludes every usable GID row"
+                + ("" if selector == ANY else f" that '{selector}' matches"),
+                "`messenger gids` shows the rows that exist.",
+            )
+        return Choice(rdma, tcp, reason, whole.exists)
+
+    def choose_all(self, selector: Selector) -> Choice:
+        """As if nothing were excluded."""
         # A TCP rail can be named by the RDMA device whose card it shares.
         as_rdma = replace(selector, transport=None) if selector.transport == "tcp" else selector
         rows = [row for row in self.candidates if row.matches(as_rdma)]
@@ -158,6 +181,8 @@ def shortfall(selector: Selector, choice: Choice, *, rdma: bool) -> Reason | Non
     reason = choice.reason
     if choice.tcp and (not rdma or selector.transport == "tcp"):
         return None
+    if reason and reason.code == "excluded":
+        return None  # as the user asked
     if reason is None and rdma:
         return None
     if reason and reason.code in ("no_match", "no_rdma_behind"):
@@ -177,12 +202,13 @@ def check_selectors(
 ) -> list[Reason]:
     """Raise `ConfigError` for a configuration that cannot work here, or return its warnings."""
     selectors = tuple(selectors)
+    chooser = Chooser(inventory, exclusions=selectors)
+    selectors = tuple(each for each in selectors if not each.excludes)
     if rdma == "require" and not inventory.ports:
         raise ConfigError(f"rdma='require', but {missing_rdma(inventory.problems)}")
     if rdma == "require" and selectors and all(each.transport == "tcp" for each in selectors):
         raise ConfigError("rdma='require', but every rail has transport=tcp. Drop one or the other")
-    chooser = Chooser(inventory)
-    warnings = []
+    warnings = chooser.exclusions.check()
     for selector in selectors:
         choice = chooser.choose(selector)
         # One configuration must serve a fleet in which some hosts have no RDMA. A bare name may
@@ -194,7 +220,30 @@ def check_selectors(
             raise ConfigError(_nothing_matches(chooser, selector))
         if warning := shortfall(selector, choice, rdma=rdma != "off"):
             warnings.append(warning)
+    if chooser.exclusions.selectors and (lack := _nothing_left(chooser, selectors or (ANY,), rdma)):
+        summary = f"'{chooser.exclusions}' leaves {lack}."
+        raise ConfigError("\n".join([summary, *_listing(chooser)]))
     return warnings
+
+
+def _nothing_left(chooser: Chooser, selectors: tuple[Selector, ...], rdma: str) -> str | None:
+    """What the exclusions leave none of, though the selectors had some."""
+    exclusions = chooser.exclusions
+    wants_tcp = any(each.transport == "rdma" for each in exclusions.selectors)
+    if rdma == "require" or (rdma == "prefer" and not wants_tcp):
+        rows = [row for row in chooser.candidates if any(map(row.matches, selectors))]
+        left = [end for each in selectors for end in chooser.choose(each).rdma if not end.reserve]
+        # What is down may come up, and its rows may have vanished meanwhile.
+        left += [row.endpoint for row in rows if row.obstacle and not exclusions.of(row.endpoint)]
+        down = (port for port in chooser.inventory.ports if not (port.active or port.gids))
+        if left or any(map(exclusions.spares, down)):
+            return None
+        if any(exclusions.of(row.endpoint) for row in rows):
+            return "no GID row to use. Exclude less, or for TCP alone set rdma='off'"
+    had = any(chooser.choose_all(each).tcp for each in selectors)
+    if had and not any(chooser.choose(each).tcp for each in selectors):
+        return "no address that can carry a rail. Exclude less"
+    return None
 
 
 def _nothing_matches(chooser: Chooser, selector: Selector) -> str:
@@ -211,7 +260,12 @@ def _nothing_matches(chooser: Chooser, selector: Selector) -> str:
         for typed, known in [*names, (selector.netdev, netdevs)]:
             if typed is not None and typed not in known:
                 hint = suggest(typed, known)
+    what = "GID row" if selector.needs_rdma else "GID row and no interface"
+    summary = f"the rail selector '{selector}' matches no {what}.{hint}"
+    return "\n".join([summary, *_listing(chooser)])
 
+
+def _listing(chooser: Chooser) -> list[str]:
     rows = [
         f"  {row.endpoint}"
         + (f" vlan={row.endpoint.vlan}" if row.endpoint.vlan else "")
@@ -223,14 +277,10 @@ def _nothing_matches(chooser: Chooser, selector: Selector) -> str:
         f"  {each.name} {' '.join(each.addresses)}".rstrip()
         + (f" vlan={each.vlan}" if each.vlan else "")
         + ("" if each.up else " [down]")
-        for each in inventory.interfaces
+        for each in chooser.inventory.interfaces
     ]
-    what = "GID row" if selector.needs_rdma else "GID row and no interface"
-    return "\n".join(
-        [
-            f"the rail selector '{selector}' matches no {what}.{hint}",
-            *(["GID rows (device:port#gid_index):", *rows] if rows else ["There are no GID rows."]),
-            "Interfaces:",
-            *interfaces,
-        ]
-    )
+    return [
+        *(["GID rows (device:port#gid_index):", *rows] if rows else ["There are no GID rows."]),
+        "Interfaces:",
+        *interfaces,
+    ]

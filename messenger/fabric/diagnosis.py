@@ -15,8 +15,9 @@ from ..protocols.ip import parse_ip, parse_subnet
 from ..protocols.offer import Offer
 from ..protocols.paths import Path
 from . import routing
+from .evidence import has_route, same_subnet
 from .inventory import Inventory
-from .pairing import better_rows, has_route, link_local_reason, names, same_subnet
+from .pairing import better_rows, link_local_reason, names
 
 # The failures that say only that nothing came back. Any other already names its cause.
 _SILENCE = {"no_neighbour", "no_route", "retry_exceeded", "probe_timeout", "silent"}

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
 from ..protocols.endpoint import Endpoint
@@ -16,6 +14,7 @@ from .address import is_loopback
 from .candidates import addressed_ports
 from .choice import ANY, Choice, Chooser, check_selectors, missing_rdma, shortfall
 from .inventory import Inventory
+from .overflow import crowding, fair_share, fit
 from .selectors import Selector
 
 __all__ = ["addressed_ports", "check_selectors", "loopback_reason", "make_offer"]
@@ -56,10 +55,11 @@ def make_offer(
         reason = off or loopback_reason(() if inventory.ports else inventory.problems)
         return Offer((), reason, inventory.host_id, name)
     selectors = tuple(selectors)
+    chooser = Chooser(inventory, addressed, selectors + narrow)
+    selectors, narrow = (tuple(s for s in each if not s.excludes) for each in (selectors, narrow))
     if not selectors:
         selectors, narrow = narrow, ()
 
-    chooser = Chooser(inventory, addressed)
     automatic = chooser.choose(ANY)
     endpoints: list[Endpoint] = []
     notes, reasons = [], []
@@ -86,20 +86,24 @@ def make_offer(
     offered = {(end.device, end.port, end.address, end.kind) for end in endpoints}
     spare = [
         end
-        for end in automatic.rdma
+        for end in chooser.choose_all(ANY).rdma
         if rdma and not end.reserve and (end.device, end.port, end.address, end.kind) not in offered
     ]
     own = (canonical(address) for each in inventory.interfaces for address in each.addresses)
     addresses = dict.fromkeys(ip for ip in own if not parse_ip(ip).is_link_local)
-    return Offer(
-        _with_routes(inventory, _fair_share(endpoints, MAX_ENDPOINTS)),
+    described = _with_routes(inventory, endpoints)
+    notes.append(crowding(described))
+    offer = Offer(
+        described,
         None if ready else off or reasons[0],
         inventory.host_id,
         name,
-        _with_routes(inventory, _fair_share(spare, MAX_SPARE)),
+        _with_routes(inventory, fair_share(spare, MAX_SPARE)),
         tuple(addresses)[:MAX_ENDPOINTS],
         tuple(filter(None, notes)),
+        uncut=described if len(described) > MAX_ENDPOINTS else (),
     )
+    return fit(offer, Offer())
 
 
 def _one_card(chooser: Chooser, automatic: Choice, bound: str) -> Choice:
@@ -151,19 +155,7 @@ def _settings(end: Endpoint, selector: Selector) -> Endpoint:
     return end
 
 
-def _fair_share(endpoints: list[Endpoint], most: int) -> list[Endpoint]:
-    """At most `most`, in their order, taking the best of each group in turn."""
-    if len(endpoints) <= most:
-        return endpoints
-    groups = defaultdict(list)
-    for end in sorted(endpoints, key=lambda end: (end.reserve, end.kind == "roce1")):
-        groups[end.group].append(end)
-    turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*groups.values())))
-    kept = set(itertools.islice(turns, most))
-    return [end for end in dict.fromkeys(endpoints) if end in kept]
-
-
-def _with_routes(inventory: Inventory, endpoints: list[Endpoint]) -> tuple[Endpoint, ...]:
+def _with_routes(inventory: Inventory, endpoints: Sequence[Endpoint]) -> tuple[Endpoint, ...]:
     """Add what the peer needs to rank the pairs, and to explain one that fails."""
     if inventory.routes is None or not endpoints:
         return tuple(endpoints)

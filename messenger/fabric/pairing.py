@@ -7,21 +7,20 @@ route joins is not worth dialling again and again.
 
 from __future__ import annotations
 
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ..protocols.endpoint import KINDS, Endpoint
 from ..protocols.errors import Reason
-from ..protocols.ip import parse_ip, parse_subnet
 from ..protocols.offer import Offer
-from ..protocols.paths import Distance, Path
-from .candidates import same_partition
+from ..protocols.paths import Distance, Path, first_choices
+from .evidence import distance, doubts
 
-MAX_PATHS = 128
-"""For each transport."""
-_ALTERNATIVES = 8
+_MAX_SPREAD = 1024  # pairs of ports among which selectors are spread, which takes quadratic time
 _KINDS = list(KINDS)  # best first
 
 
@@ -33,20 +32,11 @@ class Rejected(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Ranking:
     paths: tuple[Path, ...]
-    """Every pair worth probing, best first. RDMA comes before TCP."""
+    """Every pair that might work, best first. RDMA comes before TCP."""
     rejected: tuple[Rejected, ...]
     """The local RDMA endpoints that are in no first choice, and why."""
     reason: Reason | None
     """Why there is no RDMA pair. It names the hosts, so it reads right on both."""
-
-
-def first_choices(paths: Iterable[Path]) -> list[Path]:
-    """The rails that a connection has if every probe succeeds."""
-    chosen: list[Path] = []
-    for path in paths:
-        if not any(map(path.conflicts, chosen)):
-            chosen.append(path)
-    return chosen
 
 
 def rank(local: Offer, remote: Offer) -> Ranking:
@@ -64,7 +54,7 @@ def rank(local: Offer, remote: Offer) -> Ranking:
 
 def preference(end: Endpoint) -> tuple[int, ...]:
     """The order of a port's rows, where the peer does not decide it."""
-    return end.link_local, _KINDS.index(end.kind), end.family
+    return end.link_local, end.tunnel, _KINDS.index(end.kind), end.family
 
 
 def lost(end: Endpoint, *, paired: bool) -> Reason:
@@ -82,6 +72,9 @@ def _of(offer: Offer, transport: str) -> list[Endpoint]:
 
 def _ranked(local: Offer, remote: Offer, transport: str) -> list[Path]:
     ours, theirs = _of(local, transport), _of(remote, transport)
+    # Ties fall by the order of the rows. So that they fall alike, both ends take one's view.
+    if [(e.address, e.group) for e in ours] > [(e.address, e.group) for e in theirs]:
+        return [path.reversed() for path in _ranked(remote, local, transport)]
     surplus = len({end.selector for end in ours} - {0}) - len(
         {end.selector for end in theirs} - {0}
     )
@@ -93,21 +86,13 @@ def _ranked(local: Offer, remote: Offer, transport: str) -> list[Path]:
         # A packet from one card of a host to another seldom finds its way.
         itself = [path for path in paths if path.local.address == path.remote.address]
         paths = itself if itself or transport == "tcp" else paths
-    paths.sort(key=lambda path: (_quality(path), _oddness(path)))
-
-    first = _matching(paths)
-    own = {path.groups for path in first}
-    counts: Counter[object] = Counter()
-    rest = []
-    for path in paths:
-        # Other rows between the same two ports must not be crowded out by other ports.
-        key = path.groups if path.groups in own else path.groups[0]
-        counts[key] += 1
-        if counts[key] <= _ALTERNATIVES and path not in first:
-            rest.append(path)
-    if len(first) + len(rest) > MAX_PATHS:
-        rest.sort(key=lambda path: path.groups not in own)
-    return (first + rest)[:MAX_PATHS]
+    merits = [(path.quality, doubts(path.local, path.remote)) for path in paths]
+    order = sorted(range(len(paths)), key=merits.__getitem__)
+    first = _matching([paths[n] for n in order])
+    # Scatter the ties among the rest. Any regular order is the slowest for some regular cabling.
+    order.sort(key=lambda n: (merits[n], zlib.crc32(" ".join(paths[n].ports).encode())))
+    chosen = set(map(id, first))
+    return first + [paths[n] for n in order if id(paths[n]) not in chosen]
 
 
 def _same_host(local: Offer, remote: Offer) -> bool:
@@ -137,58 +122,9 @@ def _pairs(
     for one in ours:
         if one.address not in doubled:
             for other in alike[one.kind, one.family, one.link_local]:
-                distance = _distance(one, other)
-                if distance is not None and (same_host or one.address != other.address):
-                    yield one, other, distance
-
-
-def _distance(one: Endpoint, other: Endpoint) -> Distance | None:
-    """How far apart two endpoints of one kind, family and scope are. None if they cannot meet."""
-    if one.kind == "ib":
-        full_member = ((one.pkey or 0) | (other.pkey or 0)) & 0x8000
-        if not (full_member and same_partition(one.pkey, other.pkey)):
-            return None
-    elif one.link_local:
-        unwanted = (one.reserve or other.reserve) and not (one.forced or other.forced)
-        apart = one.vlan and other.vlan and one.vlan != other.vlan
-        return None if unwanted or apart else Distance.LINK_LOCAL
-    if same_subnet(one, other):
-        return Distance.SAME_SUBNET
-    if one.kind == "roce1":
-        return None  # it has no IP header for a router to read
-    routes = has_route(one, other), has_route(other, one)
-    if one.kind == "tcp":
-        return Distance.ROUTED if all(routes) else None
-    return Distance.NO_ROUTE if False in routes else Distance.ROUTED
-
-
-def same_subnet(one: Endpoint, other: Endpoint) -> bool:
-    """Whether each takes the other for a neighbour."""
-    ours, theirs = parse_ip(one.address), parse_ip(other.address)
-    host_bits = ours.max_prefixlen - max(one.prefix, other.prefix)
-    return ours.version == theirs.version and (int(ours) ^ int(theirs)) >> max(host_bits, 0) == 0
-
-
-def has_route(source: Endpoint, destination: Endpoint) -> bool | None:
-    """Whether `source`'s own card has a route there. None if its routes are not known."""
-    if source.routes is None:
-        return None
-    ip = parse_ip(destination.address)
-    return any(ip in parse_subnet(route) for route in source.routes)
-
-
-def _quality(path: Path) -> tuple[int, ...]:
-    return path.distance, _KINDS.index(path.local.kind), path.local.family
-
-
-def _oddness(path: Path) -> tuple[int, ...]:
-    """Among equals: hosts tend to be built alike, so like is most often cabled to like."""
-    one, other = path.local, path.remote
-    return (
-        one.vlan != other.vlan,
-        (one.device or one.netdev) != (other.device or other.netdev),
-        one.port != other.port,
-    )
+                apart = distance(one, other)
+                if apart is not None and (same_host or one.address != other.address):
+                    yield one, other, apart
 
 
 def _matching(paths: list[Path]) -> list[Path]:
@@ -197,14 +133,14 @@ def _matching(paths: list[Path]) -> list[Path]:
     for path in paths:
         best.setdefault(path.groups, path)
     chosen: list[Path] = []
-    for distance in Distance:
+    for apart in sorted({path.distance for path in best.values()}):
         ours, theirs = {p.groups[0] for p in chosen}, {p.groups[1] for p in chosen}
         free = [
             path
             for (one, other), path in best.items()
-            if path.distance == distance and one not in ours and other not in theirs
+            if path.distance == apart and one not in ours and other not in theirs
         ]
-        chosen += _augmented(_greedy(free[: 8 * MAX_PATHS], chosen), free)
+        chosen += _augmented(_greedy(free, chosen), free)
     return chosen
 
 
@@ -218,10 +154,12 @@ def _greedy(free: list[Path], earlier: list[Path]) -> list[Path]:
             for what in (end.group, (end.device or end.netdev, end.port))
         ]
 
+    if not any(path.local.selector or path.remote.selector for path in free):
+        return first_choices(free)
     load = Counter(card for path in earlier for card in cards(path))
-    chosen = []
+    chosen, free = [], free[:_MAX_SPREAD]
     while free:
-        path = min(free, key=lambda p: (_quality(p), sum(load[card] for card in cards(p))))
+        path = min(free, key=lambda p: (p.quality, sum(load[card] for card in cards(p))))
         chosen.append(path)
         load.update(cards(path))
         free = [other for other in free if not path.conflicts(other)]
@@ -259,6 +197,7 @@ def names(local: Offer, remote: Offer) -> tuple[str, str]:
     return local.name or "this host", remote.name or "the peer"
 
 
+@lru_cache(maxsize=8)  # each probe that fails may ask
 def _shut_out(local: Offer, remote: Offer) -> list[tuple[str, Endpoint]]:
     """The rows of the best routable pair that the selectors exclude, with their hosts' names."""
 
@@ -270,6 +209,8 @@ def _shut_out(local: Offer, remote: Offer) -> list[tuple[str, Endpoint]]:
         ends = zip(names(local, remote), (path.local, path.remote), (local, remote), strict=True)
         return [(name, end) for name, end, offer in ends if end in offer.spare]
 
+    if not (local.spare or remote.spare):
+        return []
     paths = _ranked(opened(local), opened(remote), "rdma")
     best = min(paths, key=lambda path: (path.distance, len(changes(path))), default=None)
     return changes(best) if best else []

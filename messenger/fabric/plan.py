@@ -6,13 +6,17 @@ from dataclasses import dataclass
 
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
-from ..protocols.paths import Distance, Path
+from ..protocols.paths import Distance, Path, first_choices
 from .candidates import rdma_candidates
+from .exclusions import Exclusions
 from .inventory import Inventory
 from .offer import check_selectors, make_offer
-from .pairing import Rejected, first_choices, lost, preference, rank
+from .overflow import fit
+from .pairing import Rejected, lost, preference, rank
 from .routing import fit_routes
 from .selectors import Selector
+
+_NO_ROOM = Reason("too_many_rows", "an offer has no room for it, beside likelier rows")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +40,7 @@ def make_plan(
     offer = make_offer(local, selectors, rdma=True)
     paths: list[tuple[Endpoint, Endpoint | None]]
     if peer is None:
-        offered = [end for end in offer.endpoints if end.transport == "rdma"]
+        offered = [end for end in offer.uncut or offer.endpoints if end.transport == "rdma"]
         best: dict[str, Endpoint] = {}
         for end in sorted(offered, key=preference):
             if not end.reserve:
@@ -46,19 +50,27 @@ def make_plan(
         reason = offer.reason
     else:
         warnings += check_selectors(peer, peer_selectors, rdma="prefer")
-        theirs = make_offer(peer, peer_selectors, rdma=True)
-        ranking = rank(fit_routes(local, offer, theirs), fit_routes(peer, theirs, offer))
+        theirs = fit_routes(peer, fit(make_offer(peer, peer_selectors, rdma=True), offer), offer)
+        ranking = rank(fit_routes(local, fit(offer, theirs), theirs), theirs)
         chosen = first_choices(path for path in ranking.paths if path.transport == "rdma")
         paths = [(path.local, path.remote) for path in chosen]
         warnings += [doubt for path in chosen for doubt in (path.warning, _doubt(path)) if doubt]
-        losers = {_row(end): why for end, why in ranking.rejected}
+        losers = dict.fromkeys(map(_row, offer.uncut), _NO_ROOM)
+        losers |= {_row(end): why for end, why in ranking.rejected}
         reason = ranking.reason
 
     used = {_row(end) for end, _ in paths}
-    unselected = Reason("not_selected", "no selector matches it")
+    rows = rdma_candidates(local)
+    exclusions = Exclusions(local, rows, selectors)
+
+    def why_not(end: Endpoint) -> Reason:
+        if exclusion := exclusions.of(end):
+            return Reason("excluded", f"'{exclusion}' excludes it")
+        return losers.get(_row(end), Reason("not_selected", "no selector matches it"))
+
     rejected = tuple(
-        Rejected(row.endpoint, row.obstacle or losers.get(_row(row.endpoint), unselected))
-        for row in rdma_candidates(local)
+        Rejected(row.endpoint, row.obstacle or why_not(row.endpoint))
+        for row in rows
         if _row(row.endpoint) not in used
     )
     return Plan(tuple(paths), rejected, reason, tuple(warnings))

@@ -6,7 +6,7 @@ import difflib
 import ipaddress
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .._errors import ConfigError
@@ -38,6 +38,15 @@ class Selector:
     dscp: int | None = None
     traffic_class: int | None = None
     sl: int | None = None
+    excludes: bool = False
+    """It began with `^`, so what it matches is taken from every other selector. It has one term."""
+    is_prefix: bool = False
+    """An exclusion's name stands for all that begin with it, as in NCCL."""
+
+    def names(self, name: str) -> bool:
+        """Whether its name, device or netdev is this one."""
+        own = self.name or self.device or self.netdev
+        return own is not None and (name.startswith(own) if self.is_prefix else name == own)
 
     @property
     def needs_rdma(self) -> bool:
@@ -61,10 +70,12 @@ class Selector:
         return self.traffic_class
 
     def __str__(self) -> str:
+        if self.excludes:
+            return f"^{self._excluded()}"
         terms = []
         for field in fields(self):
             match field.name, getattr(self, field.name):
-                case _, None:
+                case (_, None) | ("excludes" | "is_prefix", _):
                     pass
                 case "name", name:
                     terms.append(name)
@@ -75,6 +86,14 @@ class Selector:
                 case key, value:
                     terms.append(f"{key}={value}")
         return ",".join(terms)
+
+    def _excluded(self) -> str:
+        if self.name or (self.device and self.port):
+            name = self.name or f"{self.device}:{self.port}"
+            return name if self.is_prefix else f"={name}"
+        if self.gid and self.netdev:
+            return f"gid={self.gid}%{self.netdev}"
+        return str(replace(self, excludes=False))
 
 
 def parse_rails(texts: Iterable[str]) -> tuple[Selector, ...]:
@@ -106,11 +125,13 @@ _REWRITES = [
     (r"[\"'`\u2018\u2019\u201c\u201d\ufeff\u200b]", ""),
     (r"\bGID\s*(\[\s*\d+\s*\])?\s*:\s*", "gid="),  # as ibv_devinfo and perftest print it
     (r"\s*=\s*", "="),
+    (r"\^\s+", "^"),
     (r"=(IB/)?RoCE\s+v", "=v"),
-    (r"(^|[,\s])(IB/)?RoCE\s*v(\d)\b", r"\1roce=\3"),
+    (r"(^|[,\s^])(IB/)?RoCE\s*v(\d)\b", r"\1roce=\3"),
     (r"\bgid\s+index=", "gid_index="),
     (r"\btraffic\s+class=", "traffic_class="),
-    (r"^\s*=", ""),  # NCCL's mark for exact names, which ours always are
+    (r"^=\^", "^="),
+    (r"^\s*=", ""),  # NCCL's mark for exact names, which those that select always are
 ]
 
 
@@ -118,17 +139,33 @@ def _parse(text: str) -> list[Selector]:
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text, flags=re.IGNORECASE)
     shared: dict[str, Any] = {}
-    bare = []
-    for term in filter(None, re.split(r"[,&\s]+", text)):
+    bare, exclusions = [], []
+    mark = ""  # NCCL writes it once, for the whole list that follows
+    for typed in filter(None, re.split(r"[,&\s]+", text)):
+        term = re.sub(r"^\^=?", "", typed)
+        mark = typed.removesuffix(term) or mark
         key, equals, value = term.partition("=")
-        if equals:
+        if term != typed or (mark and not equals):
+            exclusions.append(_exclusion(term, exact=mark == "^="))
+        elif equals:
             shared = _merge(shared, _keyed(key, value))
         else:
             bare.append(_bare(term))
     if not (shared or bare):
-        return []
+        return exclusions
     # Each bare term is a rail, as in NCCL_IB_HCA and UCX_NET_DEVICES. The keys apply to them all.
-    return [_checked(Selector(**_merge(shared, own))) for own in bare or [{}]]
+    return [_checked(Selector(**_merge(shared, own))) for own in bare or [{}]] + exclusions
+
+
+def _exclusion(term: str, *, exact: bool) -> Selector:
+    if not term:
+        raise ValueError("^ needs something to exclude, as in ^mlx5_2 or ^vlan=100")
+    key, equals, value = term.partition("=")
+    keys = _keyed(key, value) if equals else _bare(term)
+    if not keys.keys().isdisjoint(("mtu", "dscp", "traffic_class", "sl")):
+        raise ValueError(f"{term} is a setting, which cannot be excluded. Drop its ^")
+    is_prefix = not (exact or equals) and ("name" in keys or "device" in keys)
+    return Selector(**keys, excludes=True, is_prefix=is_prefix)
 
 
 def _merge(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
@@ -153,6 +190,8 @@ def _checked(selector: Selector) -> Selector:
 
 def _keyed(typed: str, value: str) -> dict[str, Any]:
     key = typed.lower().replace("-", "_")
+    if key.strip("!") in _KEYS and "!" in key:
+        raise ValueError(f"to exclude, write ^{key.strip('!')}={value}")
     if key not in _KEYS:
         hint = suggest(_OTHER_NAMES.get(key, key), _KEYS)
         raise ValueError(f"unknown key {typed!r}.{hint} The keys are {', '.join(_KEYS)}")
@@ -166,8 +205,8 @@ def _keyed(typed: str, value: str) -> dict[str, Any]:
 
 
 def _bare(term: str) -> dict[str, Any]:
-    if term.startswith("^"):
-        raise ValueError("a selector cannot exclude. Name the cards to use instead")
+    if term.startswith("!"):
+        raise ValueError(f"to exclude, write ^{term[1:]}")
     if term.isdigit():
         raise ValueError(
             f"{term} needs a key, as in vlan={term} or gid_index={term}. "

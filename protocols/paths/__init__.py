@@ -17,9 +17,12 @@ from .actions import (
     SendControl,
     StartProbe,
 )
-from .machine import SHORTAGES, UNKNOWN_CONNECTION, PathMachine, Role
-from .path import DIALLED, Distance, Path
+from .machine import UNKNOWN_CONNECTION, PathMachine, Role
+from .memory import PathMemory
+from .path import DIALLED, Distance, Path, first_choices
 from .peer import Contact
+from .ranked import PathList
+from .retry import SHORTAGES
 from .table import PathEntry
 
 __all__ = [
@@ -38,10 +41,13 @@ __all__ = [
     "EndConnection",
     "Path",
     "PathEntry",
+    "PathList",
     "PathMachine",
+    "PathMemory",
     "PingRails",
     "Redial",
     "Role",
     "SendControl",
     "StartProbe",
+    "first_choices",
 ]

@@ -1,8 +1,9 @@
 """The path machine, which both ends of a connection run.
 
 The ends swap offers, and rank the pairs by one pure function. The dialler decides what to try: it
-probes every path that no rail conflicts with, best first, and again after each failure or loss. The
-listener only answers. Only a round trip proves a path, so a probe is a whole handshake on it.
+probes the paths that no rail conflicts with, in its `PathSearch`'s order, and again after each
+failure or loss. The listener only answers. Only a round trip proves a path, so a probe is a whole
+handshake on it.
 
 The dialler numbers the probes, and a rail keeps its probe's number. The ends agree on their rails
 by two rules. The dialler alone chooses among links, before the listener has any of them as a rail.
@@ -14,7 +15,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Container, Mapping, Sequence, Set
+from collections.abc import Callable, Container, Mapping, Set
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Final, TypeAlias
@@ -31,7 +32,7 @@ from ..control import (
     RailDown,
     Step,
 )
-from ..endpoint import MAX_LANES, MTUS, Endpoint
+from ..endpoint import MTUS, Endpoint
 from ..errors import ProtocolError, Reason
 from ..handshake import Hello
 from ..offer import Offer
@@ -50,10 +51,13 @@ from .actions import (
     SendControl,
     StartProbe,
 )
-from .path import Distance, Path
+from .memory import PathMemory
+from .path import Distance, Path, missing_lanes
 from .peer import Contact, is_same_place
 from .probe import Probe
-from .retry import MAX_WAIT, RetryState, Shortage
+from .ranked import PathList
+from .retry import MAX_WAIT, SHORTAGES, RetryState, Shortage
+from .search import PathSearch
 from .table import PathEntry, PathTable
 
 MAX_RAILS: Final = 64
@@ -66,12 +70,12 @@ _TOO_MANY = Reason(
 _REPLACED = Reason("replaced", "the dialler has made this rail anew")
 _NOT_NEEDED = Reason("replaced", "another probe has made this rail")
 _OUTRANKED = Reason("outranked", "another pair has its port")
-SHORTAGES: Final = ("memlock", "registered_limit")
-"""The codes of a link that had no memory, which says nothing of its path."""
+_MAX_WITH_LANES = MAX_RAILS - 8  # which leaves room for other pairs' probes
 _LAST_RESORT = 1 << 16  # a rank after any transport's
 _PROBES_PER_SECOND = 100  # of paths that have worked, for all of a messenger's connections
+_PROBES_PER_WAIT = 8  # of one connection's favourites that never have
 
-Rank: TypeAlias = Callable[[Offer, Offer], tuple[Sequence[Path], Reason | None]]
+Rank: TypeAlias = Callable[[Offer, Offer], tuple[PathList, Reason | None]]
 """A pure function of our offer and the peer's: the paths, best first, and why none is RDMA."""
 
 
@@ -103,6 +107,7 @@ class PathMachine:
         contact: Contact | None = None,
         ports: Mapping[str, int] | None = None,
         rtt: float = 0.0,
+        memory: PathMemory | None = None,
     ) -> None:
         """`offers` are ours and the peer's, and `chance` draws a number from 0 to 1.
 
@@ -113,7 +118,7 @@ class PathMachine:
         self._transports, self._rank = transports, rank
         self.table = PathTable()
         self.ours, self.theirs = offers
-        self._ranked, self.no_rdma = rank(*offers)
+        self.ranked, self.no_rdma = rank(*offers)
         """Why the offers give no RDMA path."""
         self._drained: Set[str] = frozenset()
         self._actions: deque[Action] = deque()
@@ -127,6 +132,7 @@ class PathMachine:
         self._contact, self._ports = contact, dict(ports or {})
         self._chance, self._patience = chance, patience
         self._step_time = 1.0 + min(8 * rtt, 4.0)  # about the longest that a step of a probe takes
+        self._search = PathSearch(self.ranked, memory or PathMemory(), self._step_time)
         self._numbered = FIRST_RAIL
         self._probes: dict[int, Probe] = {}
         self._retries: dict[object, RetryState] = {}
@@ -146,7 +152,7 @@ class PathMachine:
 
     def can_serve(self) -> bool:
         """Whether any offered path could carry payload, if it worked."""
-        return any(self._rank_of(path) is not None for path in self._ranked)
+        return any(self._rank_of(path) is not None for path in self.ranked.first_choices)
 
     def has_fallback(self) -> bool:
         """Whether a rail that is not negotiated may carry payload."""
@@ -158,10 +164,10 @@ class PathMachine:
 
     def pair_for(self, transport: str, local: str, remote: str) -> Path | None:
         """The offered pair that a link between these addresses stands for, though it is untied."""
-        for path in self._ranked:
+        for path in self.ranked.of(transport):
             ours, theirs = path.local, path.remote
             if (
-                (path.transport, ours.address, theirs.address) == (transport, local, remote)
+                (ours.address, theirs.address) == (local, remote)
                 # Otherwise the routing table might send it by another card.
                 and path.distance is Distance.SAME_SUBNET
                 and not (ours.rivals or theirs.rivals)
@@ -190,12 +196,14 @@ class PathMachine:
         is_outranked = self._is_dialler and any(path.conflicts(e.path) for e in rails.values())
         if self._is_dialler:
             self._note_success(number, path, now)
+            self._note_outcome(path, _OUTRANKED if is_outranked else None)
         if is_outranked:
             if entry.rail is None:
                 self._report_failure(number, path, _OUTRANKED, None, now)
         elif number > entry.newest and number not in rails:
             self._add_rail(number, path, mtu, now)
             self._abort_twins(path)
+            self._abort_guesses(path)
         self._review(now)
 
     def _add_rail(self, number: int, path: Path, mtu: int | None, now: float) -> None:
@@ -249,12 +257,15 @@ class PathMachine:
         self._set_offers(ours, self.theirs, now)
 
     def _set_offers(self, ours: Offer, theirs: Offer, now: float) -> None:
-        if (ours, theirs) != (self.ours, self.theirs):
+        if is_new := (ours, theirs) != (self.ours, self.theirs):
+            self._note_dialable()
             self.ours, self.theirs = ours, theirs
-            self._ranked, self.no_rdma = self._rank(ours, theirs)
+            self.ranked, self.no_rdma = self._rank(ours, theirs)
+            self._search.on_ranked(self.ranked)
             self._forget_old_paths()
-        for retry in self._retries.values():
-            retry.on_host_changed()
+        if is_new or self._search.heed_change(now):
+            for retry in self._retries.values():
+                retry.on_host_changed()
         self._review(now)
 
     def on_drains_changed(self, names: Set[str]) -> None:
@@ -428,7 +439,9 @@ class PathMachine:
         self, number: int, failure: Reason, diagnosis: Reason, now: float, all_rails: int
     ) -> None:
         """`diagnosis` is the likely cause, and `all_rails` counts the whole messenger's."""
-        if (probe := self._finish_probe(number)) is None or probe.superseded:
+        if (probe := self._finish_probe(number)) and probe.path:
+            self._note_outcome(probe.path, failure, reached_peer=probe.step == "mtu")
+        if probe is None or probe.superseded:
             return self._review(now)
         retry, path = probe.retry, probe.path or self._own_path()
         vanished = probe.step == "mtu" and failure.code in ("probe_timeout", "retry_exceeded")
@@ -455,6 +468,16 @@ class PathMachine:
             self._dialled = path
             self._retry(None).on_joined(now)
 
+    def _note_outcome(
+        self, path: Path, failure: Reason | None, *, reached_peer: bool = False
+    ) -> None:
+        if path.lane:
+            return  # its pair is known to work
+        if failure is None:
+            self._search.on_joined(path)
+        elif self._search.on_failed(path, failure, reached_peer=reached_peer):
+            self._retries.pop(path.key, None)
+
     def _own_path(self) -> Path | None:
         """The path to the user's address, unless that is one of the offered pairs."""
         return self._dialled if self._dialled and self._dialled.is_dialled else None
@@ -466,6 +489,12 @@ class PathMachine:
             if target and target.key == path.key and not probe.mtu:
                 probe.superseded, probe.deadline, probe.retry.probing_since = True, math.inf, None
                 self._actions.append(AbortAttempt(probe.number, _NOT_NEEDED))
+
+    def _abort_guesses(self, rail: Path) -> None:
+        for probe in self._probes.values():
+            if probe.path and self._search.is_outranked(probe.path, rail):
+                probe.deadline = math.inf
+                self._actions.append(AbortAttempt(probe.number, _OUTRANKED))
 
     def _finish_probe(self, number: int) -> Probe | None:
         if (probe := self._probes.pop(number, None)) and not probe.superseded:
@@ -494,7 +523,8 @@ class PathMachine:
         if not self._is_served():
             return self._step_time
         if retry.joined_at is None:
-            return MAX_WAIT
+            wanted = self._search.favourites(entry.path for entry in self.table.rails().values())
+            return MAX_WAIT * max(len(wanted) / _PROBES_PER_WAIT, 1)
         return max(self._step_time / 2, all_rails / _PROBES_PER_SECOND)
 
     def _review(self, now: float) -> None:
@@ -509,8 +539,7 @@ class PathMachine:
             # A connection with no rail at all takes even one that flaps.
             due = max(retry.retry_at, retry.held_until if served else 0)
             if path:
-                if served and self._is_negotiated(path):
-                    due = max(due, self._shortage.retry_at)
+                due = max(due, self._memory_due(path) if served else 0)
                 rivals = (rival for other, rival in better if other.conflicts(path))
                 due = max([due, *(rival.preferred_until(self._step_time) for rival in rivals)])
                 better.append((path, retry))
@@ -520,35 +549,49 @@ class PathMachine:
                 self._next_review = min(self._next_review, due)
             elif len(self._probes) + len(live) < MAX_RAILS:
                 self._start_probe(path, retry, now)
+        if live:
+            self._guess(live, better, now)
+
+    def _guess(self, live: list[Path], better: list[tuple[Path, RetryState]], now: float) -> None:
+        """Give the search the room and the ports that its favourites leave."""
+        holds = (
+            (path, max(retry.preferred_until(self._step_time), self._memory_due(path)))
+            for path, retry in better
+        )
+        held = {path: until for path, until in holds if until > now}
+        self._next_review = min([self._next_review, *held.values()])
+        while len(self._probes) + len(live) < MAX_RAILS:
+            guess = self._search.next_guess(live, list(held), now)
+            if not isinstance(guess, Path):
+                self._next_review = min(self._next_review, guess)
+                break
+            self._start_probe(guess, self._retry(guess), now)
+
+    def _memory_due(self, path: Path) -> float:
+        return self._shortage.retry_at if self._is_negotiated(path) else 0.0
 
     def _waits_for_pair(self, wanted: list[tuple[Path, RetryState]]) -> bool:
         """The user's address is dialled only once the pair that it last led to has failed."""
         key = self._dialled and self._dialled.key
         return any(path.key == key and not retry.failures for path, retry in wanted)
 
-    def _wanted(self, live: list[Path]) -> list[Path | None]:
-        for path in self._ranked:
-            if not self._transports[path.transport].negotiated:
+    def _note_dialable(self) -> None:
+        for name, traits in self._transports.items():
+            for path in () if traits.negotiated else self._search.best(name, MAX_RAILS // 2):
+                self._dialable.pop(path.key, None)
                 self._dialable[path.key] = path
+
+    def _wanted(self, live: list[Path]) -> list[Path | None]:
         if not live:  # the peer's offer may be stale, and there is no rail to negotiate over
+            self._note_dialable()
             return [*list(self._dialable.values())[-MAX_RAILS // 2 :], None]
-        wanted: list[Path | None] = [p for p in self._ranked if not any(map(p.conflicts, live))]
+        wanted: list[Path | None] = [*self._search.favourites(live)]
         if self._own_path() and not any(path.is_dialled for path in live):
             wanted.append(None)
-        return wanted + self._missing_lanes(live)
-
-    def _missing_lanes(self, live: list[Path]) -> list[Path]:
-        """The further links of the bonds that work. They leave room for other pairs' probes."""
-        if not self._terms.features & features.LANES:
-            return []
-        keys, bonds = {path.key for path in live}, {p.pair: p for p in live if p.lanes > 1}
-        lanes = (
-            replace(path, lane=lane)
-            for lane in range(1, MAX_LANES)
-            for path in bonds.values()
-            if lane < path.lanes and self._is_negotiated(path)
-        )
-        return [p for p in lanes if p.key not in keys][: max(MAX_RAILS - 8 - len(live), 0)]
+        if self._terms.features & features.LANES:
+            lanes = missing_lanes(list(filter(self._is_negotiated, live)))
+            wanted += lanes[: max(_MAX_WITH_LANES - len(live), 0)]
+        return wanted
 
     def _start_probe(self, path: Path | None, retry: RetryState, now: float) -> None:
         self._numbered = number = self._numbered + 1
@@ -574,7 +617,7 @@ class PathMachine:
         """Addresses come and go, and what we remember of them must not grow for ever."""
         self._dialable = dict(list(self._dialable.items())[-MAX_RAILS // 2 :])
         live = (entry.path for entry in self.table.rails().values())
-        paths = [*self._dialable.values(), *self._ranked, *live]
+        paths = [*self._dialable.values(), *self.ranked, *live]
         keys, addresses = {None, *(p.key for p in paths)}, {p.remote.address for p in paths}
         addresses.update(end.address for end in self.theirs.endpoints)
         self._retries = {key: each for key, each in self._retries.items() if key in keys}

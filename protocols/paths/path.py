@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
-from typing import Final, Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Final, Literal, TypeAlias
 
-from ..endpoint import MAX_LANES, Endpoint, TransportName
+from ..endpoint import KINDS, MAX_LANES, Endpoint, TransportName
 from ..errors import Reason
 
 DIALLED: Final = "dialled"
 """The group of both ends of a path that `is_dialled`."""
+_OTHER_END: Final[dict[str, Literal["local", "remote"]]] = {"local": "remote", "remote": "local"}
+_KIND_RANKS = {kind: rank for rank, kind in enumerate(KINDS)}
+
+Claim: TypeAlias = tuple[TransportName, int, tuple[str, int]]
+"""A group that only one rail may use: its transport, its side (0 is ours), and which it is."""
 
 
 class Distance(enum.IntEnum):
@@ -18,8 +24,13 @@ class Distance(enum.IntEnum):
 
     SAME_SUBNET = 0
     ROUTED = 1
-    LINK_LOCAL = 2
-    NO_ROUTE = 3
+    """Each end has a route to the other that is not a default one."""
+    HALF_ROUTED = 2
+    """Only one has."""
+    DEFAULT_ROUTE = 3
+    TUNNEL = 4
+    LINK_LOCAL = 5
+    NO_ROUTE = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +78,25 @@ class Path:
             (self.remote.group, self.local.selector if self.shares == "remote" else 0),
         )
 
+    @property
+    def claims(self) -> tuple[Claim, Claim]:
+        (ours, theirs), transport = self.groups, self.transport
+        return (transport, 0, ours), (transport, 1, theirs)
+
+    @property
+    def ports(self) -> tuple[str, str]:
+        """What all the pairs of rows between two ports have in common."""
+        return self.local.group, self.remote.group
+
+    @property
+    def quality(self) -> tuple[int, int, int]:
+        """Of two paths that both work, the one with the lower makes the better rail."""
+        return self.distance, _KIND_RANKS[self.local.kind], self.local.family
+
+    def reversed(self) -> Path:
+        """As the peer sees it."""
+        return Path(self.remote, self.local, self.distance, self.shares and _OTHER_END[self.shares])
+
     def conflicts(self, other: Path) -> bool:
         """Whether the two are alternatives, of which only one may be a rail."""
         ours, theirs = self.groups, other.groups
@@ -88,3 +118,21 @@ class Path:
 
     def __str__(self) -> str:
         return f"{self.local} to {self.remote}"
+
+
+def first_choices(paths: Iterable[Path]) -> list[Path]:
+    """The rails that a connection has if it probes these in order, and every probe succeeds."""
+    chosen = []
+    taken: set[Claim] = set()
+    for path in paths:
+        if taken.isdisjoint(claims := path.claims):
+            chosen.append(path)
+            taken.update(claims)
+    return chosen
+
+
+def missing_lanes(live: list[Path]) -> list[Path]:
+    """The further links of the bonds that work. Each bond's second comes before any one's third."""
+    keys, bonds = {path.key for path in live}, {p.pair: p for p in live if p.lanes > 1}.values()
+    lanes = (replace(p, lane=lane) for lane in range(MAX_LANES) for p in bonds if lane < p.lanes)
+    return [path for path in lanes if path.key not in keys]

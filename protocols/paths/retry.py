@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+SHORTAGES = ("memlock", "registered_limit")
+"""The codes of a link that had no memory, which says nothing of its path."""
 MAX_WAIT = 30.0
 _MAX_IDLE_WAIT, _MAX_BUSY_WAIT = 300.0, 16.0
 _STEADY = 10.0  # a rail that lives this long is not flapping

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 
 from ..control import Step
@@ -57,8 +57,12 @@ class PathTable:
         """Find or add a path. While it has no rail, it takes the newest form of its endpoints."""
         if path.key not in self._entries:
             if len(self._entries) >= _MAX_ENTRIES:
-                down = (key for key, entry in self._entries.items() if entry.rail is None)
-                self._entries.pop(next(down, None), None)
+                down = {key: each for key, each in self._entries.items() if each.rail is None}
+                # The oldest of those that have failed and never worked, if there is one.
+                key = min(
+                    down, key=lambda k: (down[k].newest > 0, not down[k].reason), default=None
+                )
+                self._entries.pop(key, None)
             self._entries[path.key] = PathEntry(path, path.mtu)
         entry = self._entries[path.key]
         if entry.rail is None:
@@ -73,6 +77,22 @@ class PathTable:
         for entry in self:
             if entry.rail is None and entry.newest == number:
                 entry.reason = cause
+
+    def notable(self, is_unlikely: Callable[[Path], bool]) -> list[PathEntry]:
+        """The entries, but for failures that show only which ports are not cabled to which.
+
+        Other rails have taken both the ports of such a path, or one if it was unlikely anyway.
+        """
+        joined = {entry.path.ports for entry in self.rails().values()}
+        ours, theirs = {ports[0] for ports in joined}, {ports[1] for ports in joined}
+
+        def is_explained(path: Path) -> bool:
+            taken = (path.local.group in ours) + (path.remote.group in theirs)
+            return path.ports not in joined and taken + is_unlikely(path) >= 2
+
+        return [
+            each for each in self if each.newest or not (each.reason and is_explained(each.path))
+        ]
 
     def explain_losses(self, ends: Container[Endpoint], cause: Reason, now: float) -> None:
         """A link may fail before its host says why. Give the cause to those that just did."""

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from messenger.fabric.inventory import GidRow, Interface, Inventory, Port, Route
 from messenger.fabric.offer import make_offer
-from messenger.fabric.pairing import first_choices, rank
+from messenger.fabric.pairing import rank
 from messenger.fabric.selectors import parse_rails
 from messenger.protocols.ip import parse_ip, parse_subnet
 from messenger.protocols.offer import Offer
+from messenger.protocols.paths import first_choices
 
 _serial = itertools.count(1)
 

@@ -9,6 +9,7 @@ from messenger.fabric.offer import (
     check_selectors,
     loopback_reason,
 )
+from messenger.fabric.plan import make_plan
 from messenger.fabric.selectors import parse_rails
 from messenger.protocols.errors import ProtocolError, Reason
 from messenger.protocols.offer import MAX_ENDPOINTS, Offer
@@ -142,6 +143,25 @@ def test_a_huge_table_is_cut_fairly():
     made = offer(host(roce("rdma0", crowded), roce("rdma1", nic("eth1", "10.1.0.1/24"))))
     assert len(made.endpoints) == MAX_ENDPOINTS
     assert "eth1" in netdevs(made, "rdma")
+
+
+def trunks(h, subnet_of):
+    """Sixteen cards with twenty VLANs each, which make 992 endpoints."""
+
+    def card(n):
+        vlans = (nic(f"eth{n}.{v}", f"{subnet_of(v)}.{n}.{h}/24") for v in range(1, 21))
+        return roce(f"mlx5_{n}", nic(f"eth{n}"), *vlans, types=("roce1", "roce2"))
+
+    return host(*map(card, range(16)))
+
+
+def test_hosts_with_too_many_rows_offer_those_that_they_have_in_common():
+    a, b = trunks(1, lambda v: f"10.{v}"), trunks(2, lambda v: f"{10 if v == 20 else 11}.{v}")
+    assert [note.code for note in offer(a).notes] == ["too_many_rows"]
+    assert not [end for end in offer(a).endpoints if end.vlan == 20]
+    assert "10.20.15.1" in offer(a).more
+    chosen = make_plan(a, (), b).paths
+    assert [(ours.vlan, theirs.vlan, ours.roce) for ours, theirs in chosen] == [(20, 20, 2)] * 16
 
 
 @pytest.mark.parametrize(

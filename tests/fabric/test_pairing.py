@@ -3,10 +3,11 @@ from dataclasses import replace
 import pytest
 
 from messenger.fabric.inventory import Route
-from messenger.fabric.pairing import MAX_PATHS, first_choices, rank
+from messenger.fabric.pairing import rank
 from messenger.protocols.errors import Reason
+from messenger.protocols.paths import first_choices
 
-from .hosts import cards, host, infiniband, iwarp, nic, offer, rails, roce, routed
+from .hosts import cards, host, infiniband, ipoib, iwarp, nic, offer, rails, roce, routed
 
 
 def trunk(n):
@@ -162,9 +163,96 @@ def test_mtu_is_agreed_and_one_way_marking_is_noticed():
     assert rank(offer(a, "dscp=26"), offer(b, "traffic_class=106")).paths[0].warning is None
 
 
-def test_many_ports_give_a_bounded_list_that_keeps_each_rail_s_second_family():
+def test_no_pair_is_left_out_among_many_ports():
     a, b = (cards(*(f"10.0.{h}.{n}/16 fd00::{h}:{n}/64" for n in range(1, 17))) for h in (1, 2))
     paths = [path for path in rank(offer(a), offer(b)).paths if path.transport == "rdma"]
-    assert len(paths) <= MAX_PATHS
+    assert len({path.key for path in paths}) == 2 * 16 * 16
     assert len(first_choices(paths)) == 16
-    assert len(first_choices(path for path in paths if path.local.family == 6)) == 16
+
+
+def default(card):
+    return Route("0.0.0.0/0", card, table=100)
+
+
+def named(*cards):
+    return host(*(roce(device, nic(netdev, address)) for device, netdev, address in cards))
+
+
+def fabrics(h, *subnets):
+    ports = [infiniband(f"mlx5_{n}", 10 * h + n) for n in range(len(subnets))]
+    addressed = [(n, f"{subnet}.{h}/24") for n, subnet in enumerate(subnets) if subnet]
+    return host(*ports, *(ipoib(f"ib{n}", 10 * h + n, address) for n, address in addressed))
+
+
+def twin(h, real, tunnel):
+    overlay = nic("ov0", f"10.0.{h}.1/{tunnel}", kind="vxlan")
+    return host(roce("rdma0", overlay, nic("eth0", f"10.0.{h}.1/{real}")))
+
+
+TWO_CARDS = cards("10.8.0.1/24", "172.16.0.1/24")
+SERVER = routed(cards("10.9.0.2/24"), default("eth0"))
+EVIDENCE = {  # the hosts, and the device and interface at each end of each first choice
+    "a specific route at one end beats the prefix and the names": (
+        routed(TWO_CARDS, default("eth0"), Route("10.9.0.0/16", "eth1")),
+        SERVER,
+        ["rdma1/eth1 rdma0/eth0"],
+    ),
+    "the longer of two routes": (
+        routed(TWO_CARDS, Route("10.0.0.0/8", "eth0"), Route("10.9.0.0/16", "eth1")),
+        SERVER,
+        ["rdma1/eth1 rdma0/eth0"],
+    ),
+    "a specific route beats a family": (
+        routed(cards("10.8.0.1/24", "fd01::1/64"), default("eth0"), Route("fd02::/64", "eth1")),
+        routed(cards("10.9.0.2/24 fd02::2/64"), default("eth0"), Route("::/0", "eth0")),
+        ["rdma1/eth1 rdma0/eth0"],
+    ),
+    "one wide route does not cross the rails": (
+        *(
+            routed(
+                cards(f"10.1.{h}.1/24", f"10.2.{h}.1/24"),
+                Route("10.0.0.0/8", "eth0"),
+                default("eth1"),
+            )
+            for h in (1, 2)
+        ),
+        ["rdma0/eth0 rdma0/eth0", "rdma1/eth1 rdma1/eth1"],
+    ),
+    "the prefix beats both names": (
+        cards("10.16.1.1/24", "10.32.1.1/24"),
+        cards("10.32.2.1/24", "10.16.2.1/24"),
+        ["rdma0/eth0 rdma1/eth1", "rdma1/eth1 rdma0/eth0"],
+    ),
+    "the interface's name beats the device's": (
+        named(("x", "net1", "10.1.1.1/24"), ("y", "net2", "10.1.2.1/24")),
+        named(("x", "net2", "10.2.1.1/24"), ("y", "net1", "10.2.2.1/24")),
+        ["x/net1 y/net1", "y/net2 x/net2"],
+    ),
+    "close host numbers in one subnet mean nothing": (
+        cards("10.0.0.1/24", "10.0.0.2/24"),
+        cards("10.0.0.3/24", "10.0.0.4/24"),
+        ["rdma0/eth0 rdma0/eth0", "rdma1/eth1 rdma1/eth1"],
+    ),
+    "ipoib subnets": (
+        fabrics(1, "10.1.0", "10.2.0", "10.3.0"),
+        fabrics(2, "10.3.0", "10.1.0"),
+        ["mlx5_0/None mlx5_1/None", "mlx5_2/None mlx5_0/None"],
+    ),
+    "no ipoib is likelier than another subnet": (
+        fabrics(1, "10.1.0"),
+        fabrics(2, "10.2.0", None),
+        ["mlx5_0/None mlx5_1/None"],
+    ),
+    "a tunnel in the same subnet": (twin(1, 16, 16), twin(2, 16, 16), ["rdma0/eth0 rdma0/eth0"]),
+    "a tunnel that looks nearer": (twin(1, 24, 16), twin(2, 24, 16), ["rdma0/eth0 rdma0/eth0"]),
+}
+
+
+@pytest.mark.parametrize("name", EVIDENCE)
+def test_the_first_choice_uses_the_evidence(name):
+    *hosts, expected = EVIDENCE[name]
+    a, b = map(offer, hosts)
+    paths = rank(a, b).paths
+    chosen = [(p.local, p.remote) for p in first_choices(paths) if p.transport == "rdma"]
+    assert sorted(" ".join(f"{e.device}/{e.netdev}" for e in ends) for ends in chosen) == expected
+    assert tuple(path.reversed() for path in rank(b, a).paths) == paths

@@ -15,18 +15,19 @@ from messenger.fabric.address import parse_address
 from messenger.fabric.diagnosis import explain
 from messenger.fabric.doctor import examine
 from messenger.fabric.inventory import Route
-from messenger.fabric.pairing import first_choices, rank
+from messenger.fabric.pairing import rank
 from messenger.fabric.plan import make_plan
 from messenger.fabric.selectors import parse_rails
 from messenger.protocols.errors import ProtocolError, Reason
 from messenger.protocols.offer import Offer
+from messenger.protocols.paths import first_choices
 
 from .hosts import host, infiniband, iwarp, nic, offer, roce, routed
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 WORDS = "vlan gid roce subnet device pkey dscp mtu = = , : :: / % ; [ ] ? & 1 2 0x 100 fe80 eth0"
-WORDS += " 192.0.2.1 msgr:// none v @ . \u0663 \u00b2"
+WORDS += " 192.0.2.1 msgr:// none v @ ^ ^= . \u0663 \u00b2"
 typed = st.lists(st.sampled_from(WORDS.split()) | st.text(max_size=2), max_size=7).map("".join)
 plain = st.recursive(
     st.none()
@@ -166,4 +167,5 @@ def test_pairing_keeps_its_rules(local, remote):
         assert ours.forced or theirs.forced or not (ours.reserve or theirs.reserve)
     rdma = [path for path in first_choices(ranking.paths) if path.transport == "rdma"]
     assert bool(rdma) == (ranking.reason is None) == (rank(remote, local).reason is None)
+    assert [path.reversed() for path in rank(remote, local).paths] == list(ranking.paths)
     assert [path.distance for path in rdma] == sorted(path.distance for path in rdma)

@@ -40,6 +40,13 @@ from messenger.fabric.selectors import parse_rails
         ("pkey=FFFF", "pkey=0xffff"),
         ("dscp=AF31,mtu=1024", "mtu=1024,dscp=26"),
         ("dscp=26,traffic_class=106", "dscp=26,traffic_class=106"),
+        ("^mlx5_0,mlx5_1:2", "^mlx5_0 ^mlx5_1:2"),
+        (" ^ = mlx5_0, mlx5_1:2,", "^=mlx5_0 ^=mlx5_1:2"),
+        ("=^mlx5_0", "^=mlx5_0"),
+        ("^mlx5_0; mlx5_1", "^mlx5_0 mlx5_1"),
+        ("mlx5_0,^=mlx5_0:2,roce=2", "mlx5_0,roce=2 ^=mlx5_0:2"),
+        ("^vlan=100,^RoCE v1,^device=mlx5_0", "^vlan=100 ^roce=1 ^device=mlx5_0"),
+        ("^192.0.2.7/24,fe80::1%eth0,tcp", "^subnet=192.0.2.0/24 ^gid=fe80::1%eth0 ^transport=tcp"),
     ],
 )
 def test_selector(typed, meant):
@@ -59,7 +66,13 @@ def test_selector(typed, meant):
         ("vlan=0", "or none"),
         ("vlan=100,200", "vlan=200"),
         ("vlan=100,vlan=200", "two selectors"),
-        ("^mlx5_0", "cannot exclude"),
+        ("^", "needs something to exclude"),
+        ("^=", "needs something to exclude"),
+        ("^dscp=26", "is a setting"),
+        ("^vlna=100", "Did you mean 'vlan'"),
+        ("^^mlx5_0", "not the name"),
+        ("!mlx5_0", r"write \^mlx5_0"),
+        ("vlan!=100", r"write \^vlan=100"),
         ("mlx5_*", "no wildcards"),
         ("gid_index=-1", "0 to 255"),
         ("mtu=9000", "mtu=4096"),
@@ -84,6 +97,8 @@ def test_bad_selector(typed, advice):
         ("MSGR://h:1?vlan=100&roce=2", "h:1", ["vlan=100,roce=2"]),
         ("msgr://h:1/?subnet=10.0.0.0%2F8", "h:1", ["subnet=10.0.0.0/8"]),
         ("msgr://h:1?vlan=1;vlan=2", "h:1", ["vlan=1", "vlan=2"]),
+        ("msgr://h:1?^=mlx5_0,mlx5_5&vlan=1", "h:1", ["vlan=1", "^=mlx5_0", "^=mlx5_5"]),
+        ("msgr://h:1?%5Emlx5_2", "h:1", ["^mlx5_2"]),
     ],
 )
 def test_address(typed, meant, selectors):

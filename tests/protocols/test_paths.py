@@ -40,24 +40,33 @@ def offer(host, cards=(1, 2)):
 
 def ranked(ours, theirs):
     ranking = rank(ours, theirs)
-    return ranking.paths, ranking.reason
+    return paths.PathList(ranking.paths), ranking.reason
 
 
-def make_machine(role, offers, terms=HELLO, traits=None, chance=lambda: 0.0):
+def make_machine(role, offers, terms=HELLO, traits=None, chance=lambda: 0.0, memory=None):
     name, traits = "a" if role is Role.DIALLER else "b", traits or {"tcp": TCP, "rdma": RDMA}
     contact = paths.Contact((tcp(2).address, 6800), None)
     return PathMachine(
-        role, name, terms, traits, ranked, offers, chance, patience=20, contact=contact
+        role,
+        name,
+        terms,
+        traits,
+        ranked,
+        offers,
+        chance,
+        patience=20,
+        contact=contact,
+        memory=memory,
     )
 
 
 class Pair:
     """Stands for both drivers and the network. A probe on a `broken` path gets no answer."""
 
-    def __init__(self, terms=HELLO, transports=(TCP, RDMA), broken=()):
+    def __init__(self, terms=HELLO, transports=(TCP, RDMA), broken=(), offers=None, memory=None):
         traits = {each.name: each for each in transports}
-        offers = offer(1), offer(2)
-        self.a = make_machine(Role.DIALLER, offers, terms, traits)
+        offers = offers or (offer(1), offer(2))
+        self.a = make_machine(Role.DIALLER, offers, terms, traits, memory=memory)
         self.b = make_machine(Role.LISTENER, offers[::-1], terms, traits)
         self.broken, self.mtu, self.peer_is_busy = set(broken), 4096, False
         self.now, self._agenda, self._order = 0.0, [], itertools.count()
@@ -119,11 +128,14 @@ class Pair:
         message = control.decode(body, from_dialler=from_dialler)
         (self.b if from_dialler else self.a).on_control(message, self.now)
 
+    def works(self, path):
+        return path.local not in self.broken
+
     def _shake_hands(self, number):
         order = self._probes[number]
         path = order.path or Path(tcp(1), tcp(2))
         self.a.on_probe_step(number, "probe")
-        if path.local not in self.broken:
+        if self.works(path):
             self.a.on_probe_step(number, "mtu" if order.mtu else "join")
             if (order.mtu or 0) <= self.mtu:
                 self._end_accepting(number)

@@ -13,6 +13,8 @@ BARE = Endpoint("tcp", "192.0.2.9")
 FULL = Endpoint(
     *("roce2", "192.0.2.1", 24, "eth0.100", 100, "02:00:00:00:00:01", "mlx5_0", 1, 3, 4096),
     *(7, 0x8001, 104, 5, "mlx5_0:1", 2, True, True, ("198.51.100.0/24",), ("eth1",)),
+    tunnel=True,
+    ipoib=("203.0.113.0/24",),
 )
 BARE_ON_WIRE = {"kind": "tcp", "address": "192.0.2.9"}
 FULL_ON_WIRE = {
@@ -36,6 +38,8 @@ FULL_ON_WIRE = {
     "reserve": True,
     "routes": ["198.51.100.0/24"],
     "rivals": ["eth1"],
+    "tunnel": True,
+    "ipoib": ["203.0.113.0/24"],
 }
 SAMPLES = {
     "endpoint": (FULL, FULL_ON_WIRE),
@@ -50,6 +54,10 @@ SAMPLES = {
             "spare": [FULL_ON_WIRE],
             "addresses": ["192.0.2.9"],
         },
+    ),
+    "offer that was cut": (
+        Offer(more=("192.0.2.9",)),
+        Offer().to_wire() | {"more": ["192.0.2.9"]},
     ),
     "hello": (
         Hello("a", 1, 2, True, False, True, 4096, 5, 6, 7),

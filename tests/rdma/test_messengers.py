@@ -67,6 +67,17 @@ def test_infiniband_chooses_the_p_key_by_value(fabric):
         assert {(p.last_pkey, p.last_sl, p.last_global) for p in ports} == {(0x8012, 5, 0)}
 
 
+def test_sixteen_fabrics_that_are_cabled_in_reverse_all_get_a_rail(fabric):
+    with hosts_with_cards(fabric, count=16, infiniband=True) as hosts:
+        for host, order in zip(hosts, (1, -1), strict=True):
+            for network, card in enumerate(host.cards[::order], 1):
+                card.port.rows[0].network = network
+        a, b = on_rdma(hosts, 16)
+        joined = {(r.local, r.remote) for r in a.rails("rdma") if r.state == "active"}
+        assert joined == {(f"fe80::2:c903:{n}:1", f"fe80::2:c903:{17 - n}:2") for n in range(1, 17)}
+        assert transports(carry(a, b, MIXED, 10)) == {"rdma"}
+
+
 FAULTS = {
     "reset": (lambda card: card.reset(), lambda card: card.restore()),
     "removal": (lambda card: card.remove(), lambda card: card.restore()),
