@@ -15,7 +15,7 @@ WORKS = {
     "encrypted": (stream(4 * MIB, 96 * MIB), {"secret": SECRET}),
     "read": (pages("read", 32 * MIB), {}),
     "small": (round_trips(4 * KIB), {}),
-    "small beside bulk": (round_trips(4 * KIB, beside=256 * KIB), {}),
+    "small beside chunks": (round_trips(4 * KIB, beside=700 * KIB), {}),
 }
 
 
@@ -29,6 +29,14 @@ def without(name):
 @pytest.mark.parametrize("name", WORKS)
 def test_a_slow_card_costs_nothing(name, ratio):
     assert measure(WORKS[name][0], 2, ratio, **WORKS[name][1]) >= 0.95 * without(name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ratio", [2, 4, 16])
+def test_a_small_message_waits_for_no_segment_on_a_slow_card(ratio):
+    """It waits for those on the fast cards, of which there may be one more or less."""
+    work, one_segment = round_trips(4 * KIB, beside=256 * KIB), 256 * KIB / FAST
+    assert 1 / measure(work, 2, ratio) < 1 / measure(work, 2) + one_segment
 
 
 @pytest.mark.slow

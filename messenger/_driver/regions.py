@@ -74,7 +74,8 @@ class RegionTable:
         domain, count = rail.link.domain, pieces.count()
         if domain is None or len(pieces) < count * least:
             return _Use(rail, pieces, None, False)
-        if domain.has_windows and (pins := pins_of(pieces.memory)) is not None:
+        pins = pins_of(pieces.memory)
+        if domain.has_windows and pins is not None:
             if (pin := pins.get(domain)) is None:
                 self.pin_everywhere(pins)
                 pin = pins.get(domain)
@@ -83,7 +84,7 @@ class RegionTable:
         if count > 1 or len(pieces) < MIN_PIN:
             return _Use(rail, pieces, None, False)
         try:
-            pin = domain.pin(Span(pieces.address(), len(pieces), writable, True))
+            pin = domain.pin(Span(pieces.address(), len(pieces), writable, True, pins is None))
         except LinkError as error:
             pin, self.refusal = None, error.reason
         return _Use(rail, pieces, pin, True)

@@ -76,7 +76,7 @@ def read_targets(arguments: Sequence[str], files: Sequence[str], port: int | Non
 
 
 def fold(names: Iterable[str]) -> Iterator[str]:
-    """With their last numbers as ranges, such as gpu[01-16]. Each is short, and can be read back."""
+    """With their last numbers as ranges, such as gpu[01-16]. Each is short, and reads back."""
     numbers = defaultdict[tuple[str, str], list[str]](list)
     for name in names:
         if parts := _LAST_NUMBER.fullmatch(name):

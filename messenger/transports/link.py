@@ -28,6 +28,8 @@ class Span(NamedTuple):
     writable: bool
     limited: bool
     """Whether `max_registered` bounds it."""
+    incidental: bool = False
+    """Whether it is a block of memory that is no region, for which a copy is nearly as good."""
 
 
 class Pin(Protocol):

@@ -69,6 +69,14 @@ class Lender:
     def count_rails(self) -> int:
         return len(self._rails)
 
+    def skips_next(self) -> bool:
+        """Whether the peer has lately written to no rail's loan. If so, this counts a block."""
+        for rail in self._rails.values():
+            if rail.passed_over <= self._count:
+                return False
+        self._count += 1
+        return True
+
     def want(self, block: Block, pieces: Pieces, with_gaps: bool) -> None:
         self._count += 1
         block.rail = self._choose(block.size)

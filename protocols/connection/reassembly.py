@@ -55,7 +55,9 @@ class Reassembly:
         """Grant the next block of a message."""
         block = self._open(channel, message, view, fresh)
         block.grant = frames.GRANT, ()
-        if block.size >= MIN_PULL and self._lender.count_rails():
+        # Fresh memory is pinned and zeroed for its loan, which is a waste if the peer will copy.
+        is_worth_it = block.size >= MIN_PULL and self._lender.count_rails()
+        if is_worth_it and not (fresh and self._lender.skips_next()):
             self._lender.want(block, all_of(view), False)
         self._queue_grant(block)
         return block

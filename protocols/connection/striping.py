@@ -104,10 +104,10 @@ def _timed_at(rail: Rail) -> float:
 def _quickest_free(rails: list[Rail], size: int, slack: int, now: float) -> Rail | None:
     best, best_delay = None, _NEVER
     for rail in rails:
-        window = rail.window
+        window = rail.window + slack
         if not rail.timed_at and rail.rtt < _NEAR and len(rails) > 1:
             window = min(window, _FIRST_CHUNK)
-        is_free = not rail.blocked and rail.in_flight < window + slack
+        is_free = not rail.blocked and rail.in_flight < window
         if is_free and (delay := rail.delay(size, now)) < best_delay:
             best, best_delay = rail, delay
     return best

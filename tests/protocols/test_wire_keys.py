@@ -13,6 +13,7 @@ BARE = Endpoint("tcp", "192.0.2.9")
 FULL = Endpoint(
     *("roce2", "192.0.2.1", 24, "eth0.100", 100, "02:00:00:00:00:01", "mlx5_0", 1, 3, 4096),
     *(7, 0x8001, 104, 5, "mlx5_0:1", 2, True, True, ("198.51.100.0/24",), ("eth1",)),
+    members=2,
     tunnel=True,
     ipoib=("203.0.113.0/24",),
 )
@@ -38,6 +39,7 @@ FULL_ON_WIRE = {
     "reserve": True,
     "routes": ["198.51.100.0/24"],
     "rivals": ["eth1"],
+    "members": 2,
     "tunnel": True,
     "ipoib": ["203.0.113.0/24"],
 }

@@ -9,7 +9,7 @@ from ...protocols.endpoint import MTUS
 from ...protocols.frames import BLOCK, MAX_INLINE, MAX_WHOLE, MIN_PIN, MIN_PULL, OVERHEAD, UNIT
 
 _CARD_INLINE = 48, 64, 96, 220  # the limits that a link asks its card for
-_SLOTS = 8 * KIB, 16 * KIB, 32 * KIB
+_SLOTS = 160, 16 * KIB, 40 * KIB  # and those that are MTUs too
 _FRAMING = 4 + 32 + 13  # the headers of a SEND, a record and a frame
 _TAGS = 2 * 16
 

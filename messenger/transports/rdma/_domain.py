@@ -60,10 +60,10 @@ class RdmaDomain:
         return await self._handle.run(self._pin, span, abandon=False)
 
     def _pin(self, domain: Any, span: Span) -> RdmaPin:
-        self._budget.take_region(span.size, self._memlock, limited=span.limited)
+        self._budget.take_region(span, self._memlock)
         result = ffi.new("struct msgr_pin **")
         if error := lib.msgr_pin_create(domain, span.address, span.size, span.writable, result):
-            self._budget.return_region(span.size, limited=span.limited)
+            self._budget.return_region(span)
             raise LinkError(pin_refused(error, self._device))
         pin = RdmaPin(self, result[0], span)
         self._pins.add(pin)
@@ -72,7 +72,7 @@ class RdmaDomain:
     def on_unpinned(self, pin: RdmaPin, span: Span, error: int) -> None:
         self._pins.discard(pin)
         if error in (0, -errno.EIO):  # after a reset the kernel has freed it
-            self._budget.return_region(span.size, limited=span.limited)
+            self._budget.return_region(span)
         else:
             log.warning("%s would not unpin %d bytes: %s", self._device, span.size, describe(error))
         if error and self.stop_link and not self._handle.closed:

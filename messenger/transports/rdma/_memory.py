@@ -19,10 +19,12 @@ from pathlib import Path
 
 from ...fabric.verbs import describe
 from ...protocols.errors import Reason
-from ..link import LinkError
+from ..link import LinkError, Span
 
 KIB = 1024
 _CAP_IPC_LOCK = 1 << 14
+_FEW_LINKS = 64
+_CROWDED_INCIDENTAL = 4096 * KIB
 _QUEUES = 64 * KIB  # about what a card pins for one link's queues, which counts against memlock
 _RAISE_MEMLOCK = (
     "Raise it with LimitMEMLOCK=infinity (systemd), --ulimit memlock=-1 (Docker), "
@@ -98,6 +100,12 @@ class Budget:
     memlock: float = math.inf
     """As it was when the last link was made."""
     _own: _Account = field(default_factory=_Account)
+    _incidental: int = 0
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it has so many links that each must be frugal, whatever the limits."""
+        return self._own.links > _FEW_LINKS
 
     @property
     def limit(self) -> float:
@@ -147,25 +155,28 @@ class Budget:
             account.pools += pools
             account.links += links
 
-    def take_region(self, size: int, memlock: float, *, limited: bool) -> None:
+    def take_region(self, span: Span, memlock: float) -> None:
         """Any thread may call this and `return_region`."""
         with _process.lock:
-            if limited and not self._own.fits_region(size, self.max_registered):
+            if span.incidental and self.is_crowded and self._incidental >= _CROWDED_INCIDENTAL:
+                detail = f"with over {_FEW_LINKS} links, few blocks of other memory are pinned"
+                raise LinkError(Reason("registered_limit", detail, "Use a region."))
+            if span.limited and not self._own.fits_region(span.size, self.max_registered):
                 detail = "it would take over half of what links leave of max_registered"
                 raise LinkError(Reason("registered_limit", detail, "Raise max_registered."))
-            if not _process.fits_region(size, memlock):
+            if not _process.fits_region(span.size, memlock):
                 detail = f"it would take over half of the {int(memlock) // KIB} KiB of memlock"
                 raise LinkError(Reason("memlock", detail, _RAISE_MEMLOCK))
-            self._add_regions(size, limited)
+            self._add_regions(span, span.size)
 
-    def return_region(self, size: int, *, limited: bool) -> None:
+    def return_region(self, span: Span) -> None:
         with _process.lock:
-            self._add_regions(-size, limited)
+            self._add_regions(span, -span.size)
 
-    def _add_regions(self, size: int, limited: bool) -> None:
+    def _add_regions(self, span: Span, size: int) -> None:
         _process.regions += size
-        if limited:
-            self._own.regions += size
+        self._own.regions += size * span.limited
+        self._incidental += size * span.incidental
 
 
 def pin_refused(error: int, device: str) -> Reason:

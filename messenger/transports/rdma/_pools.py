@@ -32,7 +32,6 @@ _BUSY_POOLS = (
     Pool(_SLOTS, slot_size=40 * KIB, ring_size=1024 * KIB),
 )
 _LIGHT_RATE, _HEAVY_RATE = 32 * KIB, 1024 * KIB  # bytes a second through one link's pool
-_IDLE_MEMORY = 16 * 1024 * KIB  # up to which idle links keep their first pools
 _QUIET_TIME, _CROWDED_QUIET_TIME = 5.0, 1.5
 _STARVED_TIME = 1.0
 _SOON, _LATER = 0.005, 0.5
@@ -152,7 +151,7 @@ class PoolTable:
 
     def _balance(self, now: float) -> tuple[bool, bool]:
         """Return whether any pool has changed, and whether any may yet do so with no report."""
-        is_crowded = self._count * FIRST.size > min(_IDLE_MEMORY, self._budget.limit / 4)
+        is_crowded = self._budget.is_crowded or self._count * FIRST.size > self._budget.limit / 4
         since = now - (_CROWDED_QUIET_TIME if is_crowded else _QUIET_TIME)
         busy = {each: each.load(since) for each in self._holders.values() if each.light_at > since}
         resting, pools = IDLE if is_crowded else FIRST, self._share(busy)
