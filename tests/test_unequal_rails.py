@@ -6,7 +6,7 @@ import pytest
 import trio
 
 from .striping import FAST, measure, pages, round_trips, stream
-from .support import KIB, MIB, SECRET, rails
+from .support import KIB, MIB, SECRET, rails, transfer
 
 WORKS = {
     "segments": (stream(32 * KIB, 72 * MIB), {}),
@@ -43,6 +43,22 @@ def test_a_small_message_waits_for_no_segment_on_a_slow_card(ratio):
 @pytest.mark.parametrize("size", [256 * KIB, 700 * KIB, MIB])
 def test_a_card_of_half_the_speed_adds_its_share(size):
     assert measure(stream(size, 72 * MIB), 1, 2) > 0.9 * 1.5 * FAST
+
+
+def test_nothing_waits_long_for_a_fast_card_that_has_stopped():
+    async def work(link):
+        other = await link.ab.open_channel("other")
+        theirs = await link.ba.accept_channel()
+        await transfer(link.x, link.y, [bytes(700 * KIB)] * 20)
+        await trio.sleep(0.1)
+        await link.x.send(bytes(3 * MIB))
+        await trio.sleep(0.0003)
+        link.fabric.host("a").cards[2].stall()
+        with trio.fail_after(0.05):
+            await transfer(other, theirs, [bytes(60 * KIB)])
+        link.fabric.heal()
+
+    measure(work, 1, 100, secret=SECRET)
 
 
 def test_a_loan_is_made_as_soon_as_a_receiver_asks_for_a_large_message():

@@ -20,4 +20,6 @@ class Usage:
         return self._core.traffic(self._now())
 
     def needs_links(self) -> bool:
-        return not self._machine.has_fallback()
+        rails = self._core.rail_statuses()
+        others = (rails.get(number) for number in self._machine.fallbacks())
+        return not any(rail and not (rail.stalled or rail.drained) for rail in others)

@@ -504,6 +504,9 @@ class ConnectionCore:
             if not rail.blocked:
                 pause = int(self._heartbeat * 1000)
                 return self._record(rail, PING, pause, [bytes(size)], Padding(size), now)
+        if self._striper.is_waiting:
+            self._striper.is_waiting = False
+            self._tick_soon(now)
         self.has_urgent = False
         return None
 

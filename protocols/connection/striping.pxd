@@ -9,6 +9,7 @@ cdef double _NEAR, _NEVER, _SCHEDULING_DELAY, _WORTH_WAITING
 cdef class Striper:
     cdef public list[Rail] carriers
     cdef public long long chunk_size
+    cdef public bint is_waiting
     cdef long long _padded
 
     cpdef Rail for_segment(self, Py_ssize_t size, Py_ssize_t slack, Py_ssize_t backlog, double now)

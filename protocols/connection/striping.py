@@ -30,12 +30,15 @@ class Striper:
         self.carriers: list[Rail] = []
         self.chunk_size = 0
         """For the rail that `for_chunk` last gave."""
+        self.is_waiting = False
+        """Set when a free rail was passed over. Ask again soon, for the other may have stopped."""
         self._padded = 0  # the bytes of payload that padding so far has been charged to
 
     def for_segment(self, size: int, slack: int, backlog: int, now: float) -> Rail | None:
         """`slack` is how far it may overfill a window, and `backlog` what waits behind it."""
         rail = _quickest_free(self.carriers, size, slack, now)
-        if rail is None or rail.delay(size, now) > self._horizon(rail, size, backlog, now):
+        if rail is not None and rail.delay(size, now) > self._horizon(rail, size, backlog, now):
+            self.is_waiting = True
             return None
         return rail
 
@@ -55,7 +58,10 @@ class Striper:
         horizon = self._horizon(rail, size, backlog, now)
         if rail.delay(min(size, self.chunk_size), now) > horizon:
             self.chunk_size = int((horizon - rail.delay(0, now)) * rail.rate) & -UNIT
-        return rail if self.chunk_size > 0 else None
+        if self.chunk_size <= 0:
+            self.is_waiting = True
+            return None
+        return rail
 
     def writers(self, loans: dict[int, bytes]) -> list[Rail]:
         """The carriers on which a block is lent, but for those so slow that a copy is better."""

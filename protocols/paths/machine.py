@@ -154,10 +154,13 @@ class PathMachine:
         """Whether any offered path could carry payload, if it worked."""
         return any(self._rank_of(path) is not None for path in self.ranked.first_choices)
 
-    def has_fallback(self) -> bool:
-        """Whether a rail that is not negotiated may carry payload."""
-        paths = (entry.path for entry in self.table.rails().values())
-        return any(self._rank_of(p) is not None for p in paths if not self._is_negotiated(p))
+    def fallbacks(self) -> list[int]:
+        """The rails that are not negotiated, and may carry payload."""
+        return [
+            number
+            for number, entry in self.table.rails().items()
+            if not self._is_negotiated(entry.path) and self._rank_of(entry.path) is not None
+        ]
 
     def _is_negotiated(self, path: Path) -> bool:
         return self._transports[path.transport].negotiated
@@ -616,8 +619,8 @@ class PathMachine:
     def _forget_old_paths(self) -> None:
         """Addresses come and go, and what we remember of them must not grow for ever."""
         self._dialable = dict(list(self._dialable.items())[-MAX_RAILS // 2 :])
-        live = (entry.path for entry in self.table.rails().values())
-        paths = [*self._dialable.values(), *self.ranked, *live]
+        live = [entry.path for entry in self.table.rails().values()]
+        paths = [*self._dialable.values(), *self.ranked, *live, *missing_lanes(live)]
         keys, addresses = {None, *(p.key for p in paths)}, {p.remote.address for p in paths}
         addresses.update(end.address for end in self.theirs.endpoints)
         self._retries = {key: each for key, each in self._retries.items() if key in keys}

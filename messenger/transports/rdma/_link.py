@@ -29,7 +29,7 @@ from . import _reasons
 from ._device import Device
 from ._domain import RdmaDomain, RdmaPin
 from ._handle import Handle
-from ._memory import Budget, Pool
+from ._memory import NO_MEMORY, Budget, Pool
 from ._pools import PoolTable
 from ._route import Source
 
@@ -203,9 +203,13 @@ class RdmaLink(Link):
         """Begin to move to another pool, unless that cannot be pinned. Then `finish_resize`."""
         if self._pointer is None or not self._allowance.budget.allows(pool.size):
             return False
-        if lib.msgr_link_resize(self._pointer, (pool.slot_size, pool.ring_size)):
+        if error := lib.msgr_link_resize(self._pointer, (pool.slot_size, pool.ring_size)):
+            if error in NO_MEMORY:
+                self._allowance.budget.on_refused(pool.size)
             return False
         self.pool = pool
+        if self.is_rail:
+            self._next_report = 0
         self._charge(self.pinned + pool.size)
         return True
 

@@ -17,13 +17,17 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import trio
+
 from ...fabric.verbs import describe
 from ...protocols.errors import Reason
 from ..link import LinkError, Span
 
 KIB = 1024
+NO_MEMORY = (-errno.ENOMEM, -errno.EPERM)  # a limit of 0 gives the second
 _CAP_IPC_LOCK = 1 << 14
 _FEW_LINKS = 64
+_CEILING_TIME = 30.0
 _CROWDED_INCIDENTAL = 4096 * KIB
 _QUEUES = 64 * KIB  # about what a card pins for one link's queues, which counts against memlock
 _RAISE_MEMLOCK = (
@@ -59,6 +63,11 @@ class _Account:
     @property
     def total(self) -> int:
         return self.pools + self.regions
+
+    @property
+    def locked(self) -> int:
+        """An estimate, with the queues of one more link. The kernel alone judges the first."""
+        return self.total + (self.links + bool(self.links)) * _QUEUES
 
     def fits_large_pool(self, limit: float) -> bool:
         return self.pools + LARGE.size <= limit / 4 and self.total + LARGE.size <= limit * 3 / 4
@@ -101,6 +110,8 @@ class Budget:
     """As it was when the last link was made."""
     _own: _Account = field(default_factory=_Account)
     _incidental: int = 0
+    _ceiling: float = math.inf
+    _refused_at: float = -math.inf
 
     @property
     def is_crowded(self) -> bool:
@@ -110,18 +121,27 @@ class Budget:
     @property
     def limit(self) -> float:
         """The most that this messenger could pin, beside the process's others."""
-        return min(self.max_registered, self.memlock - (_process.pools - self._own.pools))
+        return min(self.max_registered, self._lockable() - (_process.pools - self._own.pools))
 
     def allows(self, size: int) -> bool:
         """By `max_registered`. The kernel has the last word on memlock."""
         return self._own.total + size <= self.max_registered
 
     def room(self) -> float:
-        """What is left, by our estimate, for pools and one more link's queues."""
+        """What is left for pools."""
         return min(self.max_registered - self._own.total, self._memlock_room())
 
     def _memlock_room(self) -> float:
-        return self.memlock - _process.total - (_process.links + bool(_process.links)) * _QUEUES
+        return self._lockable() - _process.locked
+
+    def _lockable(self) -> float:
+        is_recent = trio.current_time() < self._refused_at + _CEILING_TIME
+        return min(self.memlock, self._ceiling if is_recent else math.inf)
+
+    def on_refused(self, size: int) -> None:
+        """The kernel has less room than we reckoned, as when another library has pinned memory."""
+        if self.memlock < math.inf and self._own.links:
+            self._ceiling, self._refused_at = _process.locked + size // 2, trio.current_time()
 
     def _is_memlock_tighter(self) -> bool:
         return self._memlock_room() < self.max_registered - self._own.total
@@ -181,7 +201,7 @@ class Budget:
 
 def pin_refused(error: int, device: str) -> Reason:
     detail = f"ibv_reg_mr on {device}: {describe(error)}"
-    if error in (-errno.ENOMEM, -errno.EPERM) and _rlimit() != math.inf:
+    if error in NO_MEMORY and _rlimit() != math.inf:
         return Reason("memlock", detail, _RAISE_MEMLOCK)
     if error == -errno.EOPNOTSUPP:
         remedy = "Align it to whole pages, or upgrade to Linux 5.13 and rdma-core 35."

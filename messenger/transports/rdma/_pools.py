@@ -33,7 +33,9 @@ _BUSY_POOLS = (
 )
 _LIGHT_RATE, _HEAVY_RATE = 32 * KIB, 1024 * KIB  # bytes a second through one link's pool
 _QUIET_TIME, _CROWDED_QUIET_TIME = 5.0, 1.5
+_MAX_PATIENCE = 8
 _STARVED_TIME = 1.0
+_COMMANDS_PER_TURN = 32  # each may be the firmware's, on trio's thread
 _SOON, _LATER = 0.005, 0.5
 _FAR_BUSIER = 2
 
@@ -64,13 +66,27 @@ class _Holder:
     def __init__(self, user: LinkUser) -> None:
         self.user = user
         self.meters: dict[PooledLink, TrafficMeter] = {}
-        self.light_at = self.heavy_at = -math.inf
         self.starved_at = math.inf
         self.pool: Pool | None = None
         """That of all its links, or None while any has yet to change."""
+        self._light_at = self._heavy_at = -math.inf
+        self._patience = 1
 
-    def load(self, since: float) -> _Load:
-        return _Load((self.light_at > since) + (self.heavy_at > since))
+    def on_rate(self, rate: float, now: float) -> bool:
+        """Return whether its load has risen."""
+        former = self.load(now, _CROWDED_QUIET_TIME)
+        if rate >= _LIGHT_RATE:
+            if not former:  # traffic that comes in bursts is not to resize it for each
+                is_soon = now - self._light_at < _MAX_PATIENCE * _CROWDED_QUIET_TIME
+                self._patience = min(2 * self._patience, _MAX_PATIENCE) if is_soon else 1
+            self._light_at = now
+        if rate >= _HEAVY_RATE:
+            self._heavy_at = now
+        return self.load(now, _CROWDED_QUIET_TIME) > former
+
+    def load(self, now: float, quiet_time: float) -> _Load:
+        since = now - max(quiet_time, self._patience * _CROWDED_QUIET_TIME)
+        return _Load.HEAVY if self._heavy_at > since else _Load(self._light_at > since)
 
 
 class PoolTable:
@@ -84,20 +100,17 @@ class PoolTable:
 
     def is_refusing(self, user: LinkUser) -> bool:
         """Whether `admit` is sure to raise."""
-        is_full = self._holders and not self._make_room(FIRST.size, user, 0.0)
+        is_full = self._holders and not self._fits(FIRST)
         return bool(is_full) and not (user.traffic() or user.needs_links())
 
     def admit(self, user: LinkUser) -> None:
         """Make room for a new link, or raise LinkError."""
-        is_vital = user.needs_links() and user not in self._holders
-        claim = math.inf if is_vital else user.traffic() / _FAR_BUSIER
-        if not self._make_room(FIRST.size, user, claim):
+        links = self._holders[user].meters if user in self._holders else {}
+        claim = math.inf if user.needs_links() and not links else user.traffic() / _FAR_BUSIER
+        if not all(link.is_rail for link in links):
+            claim = 0.0  # its paths may not work, so it risks others' links for one at a time
+        if not (self._fits(FIRST) or self._evict_for(FIRST, user, claim)):
             raise LinkError(self._budget.shortage(is_shared=bool(self._holders)))
-
-    def on_refused(self, user: LinkUser) -> None:
-        """The kernel had less room than we reckoned, so make some for the next try."""
-        room = max(self._budget.room(), 0)
-        self._make_room(int(room) + FIRST.size, user, user.traffic() / _FAR_BUSIER)
 
     def add(self, link: PooledLink, user: LinkUser) -> None:
         self._holders.setdefault(user, _Holder(user)).meters[link] = TrafficMeter()
@@ -118,14 +131,10 @@ class PoolTable:
     def on_traffic(self, link: PooledLink, user: LinkUser, moved: int) -> int:
         """So many bytes have been through its pool in all. Return the count to report next."""
         holder, now = self._holders[user], trio.current_time()
-        rate, former = holder.meters[link].rate(moved, now), holder.load(now - _CROWDED_QUIET_TIME)
-        if rate >= _LIGHT_RATE:
-            holder.light_at = now
-        if rate >= _HEAVY_RATE:
-            holder.heavy_at = now
-        if holder.load(now - _CROWDED_QUIET_TIME) > former:
+        rate = holder.meters[link].rate(moved, now)
+        if holder.on_rate(rate, now):
             self._wake(0.0)
-        return moved + max(_LIGHT_RATE // 2, int(rate) // 8)
+        return moved + min(max(int(rate) // 8, _LIGHT_RATE // 2), _HEAVY_RATE // 4)
 
     def _wake(self, delay: float) -> None:
         if self._sleep is None:
@@ -152,17 +161,21 @@ class PoolTable:
     def _balance(self, now: float) -> tuple[bool, bool]:
         """Return whether any pool has changed, and whether any may yet do so with no report."""
         is_crowded = self._budget.is_crowded or self._count * FIRST.size > self._budget.limit / 4
-        since = now - (_CROWDED_QUIET_TIME if is_crowded else _QUIET_TIME)
-        busy = {each: each.load(since) for each in self._holders.values() if each.light_at > since}
-        resting, pools = IDLE if is_crowded else FIRST, self._share(busy)
-        wrong = [
-            (holder, pool)
-            for holder in self._holders.values()
-            if holder.pool is not (pool := pools[busy[holder]] if holder in busy else resting)
-        ]
-        wrong.sort(key=lambda each: each[1].size)  # so that memory is given back first
-        changes = [self._resize(holder, pool, holder in busy, now) for holder, pool in wrong]
-        return any(changes), bool(wrong or busy)
+        quiet_time = _CROWDED_QUIET_TIME if is_crowded else _QUIET_TIME
+        busy = {h: load for h in self._holders.values() if (load := h.load(now, quiet_time))}
+        pools = {_Load.IDLE: IDLE if is_crowded else FIRST} | self._share(busy)
+        wrong: dict[_Load, list[_Holder]] = {load: [] for load in _Load}
+        for holder in self._holders.values():
+            if holder.pool is not pools[load := busy.get(holder, _Load.IDLE)]:
+                wrong[load].append(holder)
+        has_changed = False
+        for load, holders in wrong.items():  # idle ones first, which give memory back
+            commands = 0
+            for holder in holders:
+                if commands < _COMMANDS_PER_TURN:
+                    commands += self._resize(holder, pools[load], bool(load), now)
+            has_changed |= commands > 0
+        return has_changed, bool(busy) or any(wrong.values())
 
     def _share(self, busy: dict[_Holder, _Load]) -> dict[_Load, Pool]:
         def largest(room: float, links: int) -> Pool:
@@ -177,51 +190,57 @@ class PoolTable:
         even = min(largest(room, light + heavy), FIRST, key=lambda pool: pool.size)
         return {_Load.LIGHT: even, _Load.HEAVY: largest(room - light * even.size, heavy)}
 
-    def _resize(self, holder: _Holder, pool: Pool, is_busy: bool, now: float) -> bool:
-        """Take each of its links a step towards that pool, and return whether any began one."""
-        has_changed, holder.pool = False, pool
+    def _resize(self, holder: _Holder, pool: Pool, is_busy: bool, now: float) -> int:
+        """Take each of its links a step towards that pool, and return how many steps that was."""
+        steps, starved, holder.pool = 0, None, pool
         for link in [each for each in holder.meters if each.is_rail]:
+            pinned = link.pinned
             if not link.finish_resize():
                 holder.pool = None
             elif link.pool is not pool:
                 holder.pool = None
-                has_changed |= self._step(link, holder.user, pool, is_busy)
-        starved = [link for link in holder.meters if is_busy and link.pool is IDLE]
+                if self._step(link, holder.user, pool):
+                    steps += 1
+                elif is_busy and link.pool is IDLE:
+                    starved = link
+            steps += link.pinned < pinned
         holder.starved_at = min(holder.starved_at, now) if starved else math.inf
-        if now - holder.starved_at > _STARVED_TIME and not holder.user.needs_links():
+        if starved and now - holder.starved_at > _STARVED_TIME and not holder.user.needs_links():
             holder.starved_at = math.inf
-            starved[0].fail(self._budget.shortage(is_shared=True))
-        return has_changed
+            starved.fail(self._budget.shortage(is_shared=True))
+        return steps
 
-    def _step(self, link: PooledLink, user: LinkUser, pool: Pool, is_busy: bool) -> bool:
-        """Both pools exist for a while, so one that is smaller may not fit either."""
-        if pool.size < link.pool.size:
-            if pool is not IDLE and self._make_room(pool.size, user, 0.0) and link.resize(pool):
+    def _step(self, link: PooledLink, user: LinkUser, wanted: Pool) -> bool:
+        """Both pools exist for a while, so even one that is smaller may not fit."""
+        if wanted.size < link.pool.size:
+            return (self._fits(wanted) and link.resize(wanted)) or link.resize(IDLE)
+        for pool in reversed(_BUSY_POOLS):
+            if not link.pool.size < pool.size <= wanted.size:
+                continue
+            if self._fits(pool) and link.resize(pool):
                 return True
-            return link.resize(IDLE)
-        for each in reversed([each for each in _BUSY_POOLS if link.pool.size < each.size]):
             # Only for a useful pool, and not for a larger one, may it close links that are in use.
-            claim = user.traffic() / _FAR_BUSIER if each is _BUSY_POOLS[0] else float(is_busy)
-            if each.size <= pool.size and self._make_room(each.size, user, claim):
-                if link.resize(each):
-                    return True
-                self.on_refused(user)
-                break
+            claim = user.traffic() / _FAR_BUSIER
+            if self._evict_for(pool, user, claim if pool is _BUSY_POOLS[0] else min(claim, 1.0)):
+                return True  # a thread frees them, so it grows on the next turn
         return False
 
-    def _make_room(self, size: int, user: LinkUser, claim: float) -> bool:
-        """Close the links of connections with less traffic than `claim`, if that is enough."""
-        lacking = size + IDLE.size - self._budget.room()  # so that some pool can always shrink
-        if lacking <= 0 or not claim:
-            return lacking <= 0
-        others = [each for each in self._holders if each is not user and not each.needs_links()]
-        rates = {each: each.traffic() for each in others}
+    def _lack(self, pool: Pool) -> float:
+        return pool.size + IDLE.size - self._budget.room()  # so that some pool can always shrink
+
+    def _fits(self, pool: Pool) -> bool:
+        return self._lack(pool) <= 0
+
+    def _evict_for(self, pool: Pool, user: LinkUser, claim: float) -> bool:
+        """Close the links of connections with less traffic than `claim`, if that makes room."""
+        if (lack := self._lack(pool)) <= 0 or not claim:
+            return False
+        rates = {each: each.traffic() for each in self._holders if each is not user}
         victims: list[PooledLink] = []
-        for other in sorted(others, key=rates.__getitem__):
-            if lacking <= 0 or rates[other] >= claim:
-                break
-            victims += self._holders[other].meters
-            lacking -= sum(self._budget.cost(link.pinned) for link in self._holders[other].meters)
-        for link in victims if lacking <= 0 else ():
+        for other in sorted(rates, key=rates.__getitem__):
+            if lack > 0 and rates[other] < claim and not other.needs_links():
+                victims += self._holders[other].meters
+                lack -= sum(self._budget.cost(link.pinned) for link in self._holders[other].meters)
+        for link in victims if lack <= 0 else ():
             link.fail(self._budget.shortage(is_shared=True))
-        return lacking <= 0
+        return lack <= 0

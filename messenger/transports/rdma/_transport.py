@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import itertools
 import os
 from collections.abc import Callable
@@ -24,12 +23,9 @@ from ._connect import ByCm, ByHand
 from ._device import Device
 from ._domain import RdmaDomain
 from ._link import Allowance, RdmaLink
-from ._memory import Budget, Pool, memlock_limit, memlock_reason
+from ._memory import NO_MEMORY, Budget, Pool, memlock_limit, memlock_reason
 from ._pools import FIRST, PoolTable
 from ._route import Source, find_port, gid_of, locate
-
-# A limit of 0 gives EPERM.
-_NO_MEMORY = (-errno.ENOMEM, -errno.EPERM)
 
 
 class Rdma:
@@ -154,9 +150,9 @@ class Rdma:
                     link.fail(device.handle.closed)
                 link.handle.check()
                 return link
-        reason = memlock_reason(error, step) if error in _NO_MEMORY else None
-        if reason and user:
-            self._pools.on_refused(user)
+        reason = memlock_reason(error, step) if error in NO_MEMORY else None
+        if reason:
+            self._budget.on_refused(pool.size)
         raise LinkError(reason or _reasons.setup_failed(error, step, local, remote))
 
     def _domain_of(self, link: Any, device: Device, memlock: float) -> RdmaDomain:
