@@ -1,4 +1,4 @@
-"""How often a connection asks for RDMA memory that it was refused."""
+"""How a connection asks for RDMA links when memory or time is short."""
 
 from types import SimpleNamespace
 
@@ -41,7 +41,7 @@ async def test_an_idle_one_asks_seldom_says_why_and_returns_in_the_end(fabric, m
         for connection in link.ab, link.ba:
             assert {r.reason.code for r in rails(connection, "tcp", "active")} == {"memlock"}
         memory.is_short = False
-        with trio.fail_after(301):
+        with trio.fail_after(601):
             await active(link.ab, "rdma", 2)
 
 
@@ -62,3 +62,24 @@ async def test_a_busy_one_that_is_refused_backs_off_too(fabric, memory):
         with trio.move_on_after(60):
             await keep_busy(link)
         assert 2 * 5 <= memory.refusals <= 2 * 12
+
+
+@simulated
+async def test_probes_that_wait_for_their_own_host_do_not_time_out(fabric, monkeypatch):
+    async def open_slowly(transport, *ends, dialler, **options):
+        async with firmware:
+            opened.append(dialler)
+            await trio.sleep(0.1 * dialler)
+        return await plain_open(transport, *ends, dialler=dialler, **options)
+
+    async def connect():
+        await active(await link.a.connect("b:6800"), "rdma", 2)
+
+    async with connected(fabric) as link:
+        await active(link.ab, "rdma", 2)
+        firmware, opened, plain_open = trio.Lock(), [], SimulatedRdma.open
+        monkeypatch.setattr(SimulatedRdma, "open", open_slowly)
+        async with trio.open_nursery() as nursery:
+            for _ in range(40):
+                nursery.start_soon(connect)
+    assert sum(opened) == 80

@@ -89,9 +89,14 @@ class ProbeTask:
 
     async def _negotiate(self, path: Path, mtu: int) -> Link:
         transport = self._runtime.negotiated[path.transport]
-        pending = await transport.open(
-            path.local, path.remote, mtu=mtu, dialler=True, user=self._user, flow=self._flow(path)
-        )
+        if is_queued := not self._runtime.openings.value:
+            self._machine.on_probe_queued(self.order.number)
+        async with self._runtime.openings:
+            if is_queued:
+                self._machine.on_probe_begun(self.order.number, self._runtime.now())
+                self._act()
+            ends, flow = (path.local, path.remote), self._flow(path)
+            pending = await transport.open(*ends, mtu=mtu, dialler=True, user=self._user, flow=flow)
         try:
             self._machine.on_token(self.order.number, pending.token)
             self._act()

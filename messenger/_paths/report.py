@@ -102,7 +102,9 @@ class RailReporter:
         if self._machine.no_rdma and all(entry.rail is None for entry in rdma):
             return self._machine.no_rdma
         states = (self._state(entry, rails) for entry in rdma)
-        return next((reason for state, reason in states if reason and state != "active"), _PROBING)
+        reasons = [reason for state, reason in states if reason and state != "active"]
+        # A lack of memory also keeps the other paths from being tried again.
+        return min(reasons, key=lambda reason: reason.code not in SHORTAGES, default=_PROBING)
 
     def _state(self, entry: PathEntry, rails: _Rails) -> tuple[State, Reason | None]:
         rail = _rail_of(entry, rails)

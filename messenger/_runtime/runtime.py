@@ -22,6 +22,7 @@ from .scheduling import Deferred, Spinner, TimeSlice
 from .timer import Timer
 from .trio_internals import CurrentTask, trio_clock
 
+_OPENINGS = 8
 _PINGS_PER_SECOND = 20  # for all idle rails together
 
 
@@ -54,6 +55,8 @@ class Runtime:
         self.now = self.clock.now
         self.timer = Timer()
         self.pacer = Pacer(self.timer)
+        self.openings = trio.Semaphore(_OPENINGS)
+        """For probes to make their links. Thousands at once would all time out together."""
         self.time_slice = TimeSlice(platform.clock)
         self.poller = platform.poller()
         self.spinner = Spinner(platform.clock, settings.spin)

@@ -401,9 +401,17 @@ class PathMachine:
     def _is_only(self, probe: Probe) -> bool:
         return all(each is probe or each.retry is not probe.retry for each in self._probes.values())
 
+    def on_probe_queued(self, number: int) -> None:
+        """It waits behind the messenger's others, and is not late until `on_probe_begun`."""
+        if probe := self._probes.get(number):
+            probe.deadline = probe.retry.probing_since = math.inf
+
     def on_probe_begun(self, number: int, now: float) -> None:
         if probe := self._probes.get(number):
             probe.begin(now)
+            if probe.retry.probing_since == math.inf:
+                probe.retry.probing_since = now
+                self._review(now)
 
     def on_probe_step(self, number: int, step: Step) -> None:
         if probe := self._probes.get(number):
@@ -450,7 +458,7 @@ class PathMachine:
         vanished = probe.step == "mtu" and failure.code in ("probe_timeout", "retry_exceeded")
         smaller_mtu = probe.mtu // 2 if vanished and probe.mtu and probe.mtu > MTUS[0] else None
         if failure.code in SHORTAGES and self._is_served():
-            self._shortage.on_refused(now, self._chance())
+            self._shortage.on_refused(now, self._chance(), all_rails)
         else:
             retry.on_failed(now, self._max_wait(retry, all_rails), smaller_mtu, self._chance())
         if path and (entry := self.table.entry(path)).rail is None:

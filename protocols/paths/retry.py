@@ -8,7 +8,8 @@ from dataclasses import dataclass
 SHORTAGES = ("memlock", "registered_limit")
 """The codes of a link that had no memory, which says nothing of its path."""
 MAX_WAIT = 30.0
-_MAX_IDLE_WAIT, _MAX_BUSY_WAIT = 300.0, 16.0
+_MAX_IDLE_WAIT, _MAX_BUSY_WAIT = 600.0, 16.0
+_WAIT_PER_RAIL = 0.5
 _STEADY = 10.0  # a rail that lives this long is not flapping
 
 
@@ -71,9 +72,11 @@ class Shortage:
         self._refusals = self._busy_tries = 0
         self._refused_at = self._busy_at = -math.inf
 
-    def on_refused(self, now: float, chance: float) -> None:
+    def on_refused(self, now: float, chance: float, all_rails: int = 0) -> None:
+        """`all_rails` counts the whole messenger's, since each question costs it a queue pair."""
         if now >= self.retry_at:  # probes that were made side by side count once
-            wait = min(2.0 * 4 ** min(self._refusals, 8), _MAX_IDLE_WAIT)
+            wait = max(2.0 * 4 ** min(self._refusals, 8), all_rails * _WAIT_PER_RAIL)
+            wait = min(wait, _MAX_IDLE_WAIT)
             self.retry_at, self._refused_at = now + wait * (1 - chance / 2), now
             self._refusals += 1
 

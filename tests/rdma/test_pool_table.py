@@ -12,7 +12,6 @@ from messenger.transports.rdma._pools import FIRST, IDLE, PoolTable
 
 from ..support import KIB, MIB
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
 QUEUES = 64 * KIB
 
 
@@ -93,7 +92,7 @@ async def crowd(nursery, monkeypatch):
     return make
 
 
-async def test_a_link_that_was_very_fast_grows_again_under_a_lesser_load(crowd):
+async def test_a_link_that_was_very_fast_grows_again_under_a_lesser_load(crowd, autojump_clock):
     link = (await crowd(70)).links[0]
     await link.carry(1e9, 3)
     await trio.sleep(10)
@@ -102,14 +101,14 @@ async def test_a_link_that_was_very_fast_grows_again_under_a_lesser_load(crowd):
     assert link.pool.size > 2 * MIB
 
 
-async def test_memory_that_others_have_pinned_costs_few_peers_their_links(crowd):
+async def test_memory_that_others_have_pinned_costs_few_peers_their_links(crowd, autojump_clock):
     host = await crowd(10, 8 * MIB)
     host.kernel = 2 * MIB
     await host.links[0].carry(1e8, 5)
     assert len(host.links) >= 8 and host.links[0].pool.size >= FIRST.size
 
 
-async def test_a_peer_that_pauses_in_a_resize_keeps_its_link(crowd):
+async def test_a_peer_that_pauses_in_a_resize_keeps_its_link(crowd, autojump_clock):
     link = (await crowd(70)).links[0]
     await link.carry(1e5, 1)
     link.paused = True
@@ -118,16 +117,16 @@ async def test_a_peer_that_pauses_in_a_resize_keeps_its_link(crowd):
     assert link.failure is None
 
 
-async def test_a_busy_link_that_can_get_no_useful_pool_is_closed(crowd):
-    host = await crowd(13, MIB + 128 * KIB, rate=1e8)
+async def test_a_busy_link_that_can_get_no_useful_pool_is_closed(crowd, autojump_clock):
+    host = await crowd(14, MIB + 192 * KIB, rate=1e8)
     link = host.links[0]
     link.move(MIB)
     link.user.rate = 1e6
     await trio.sleep(1.4)
-    assert (link.failure.code, len(host.links)) == ("memlock", 12)
+    assert (link.failure.code, len(host.links)) == ("memlock", 13)
 
 
-async def test_probes_that_may_never_join_take_the_memory_of_one_link(crowd):
+async def test_probes_that_may_never_join_take_the_memory_of_one_link(crowd, autojump_clock):
     host, user = await crowd(100, 8 * MIB, rate=1e5), User(1e6)
     with pytest.raises(LinkError, match="busiest"):
         for _ in range(16):
@@ -136,7 +135,7 @@ async def test_probes_that_may_never_join_take_the_memory_of_one_link(crowd):
     assert sum(link.is_rail for link in host.links) >= 95
 
 
-async def test_bursts_to_a_crowd_resize_few_links_at_once_and_soon_none(crowd):
+async def test_bursts_to_a_crowd_resize_few_links_at_once_and_soon_none(crowd, autojump_clock):
     host = await crowd(200)
     for _ in range(4):
         before = len(host.resized)
