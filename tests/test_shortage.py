@@ -67,9 +67,10 @@ async def test_a_busy_one_that_is_refused_backs_off_too(fabric, memory):
 @simulated
 async def test_probes_that_wait_for_their_own_host_do_not_time_out(fabric, monkeypatch):
     async def open_slowly(transport, *ends, dialler, **options):
-        async with firmware:
-            opened.append(dialler)
-            await trio.sleep(0.1 * dialler)
+        if dialler:
+            opened.append(ends)
+            async with firmware:
+                await trio.sleep(0.1)
         return await plain_open(transport, *ends, dialler=dialler, **options)
 
     async def connect():
@@ -82,4 +83,4 @@ async def test_probes_that_wait_for_their_own_host_do_not_time_out(fabric, monke
         async with trio.open_nursery() as nursery:
             for _ in range(40):
                 nursery.start_soon(connect)
-    assert sum(opened) == 80
+    assert len(opened) == 80

@@ -246,7 +246,7 @@ def test_a_lack_of_memory_starts_no_search():
 
     pair = Starved(REVERSED).run(30)
     guesses = [a for a in pair.seen(paths.StartProbe) if pair.a.ranked.is_unlikely(a.path)]
-    assert 0 < len(guesses) < 5
+    assert not guesses and 16 < pair.probes() <= 4 * 16
 
 
 def test_the_next_connection_makes_one_probe_for_each_rail():

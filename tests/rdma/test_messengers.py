@@ -248,7 +248,8 @@ def test_pages_cross_by_write_and_regions_are_registered_once(fabric, windows):
         pages.move(a, b, pool // 2, 1)
         registered, written = (count(name) - then for name, then in before.items())
         # With no windows, scattered pages are copied and the rest is registered once at each end.
-        assert (registered, written) == ((0, pool + 64000 * KIB) if windows else (2 * pool, pool))
+        assert written == (pool + 64000 * KIB if windows else pool)
+        assert 0 <= registered - (0 if windows else 2 * pool) < 14 * MIB  # four pools may grow
         assert all(card.port.bytes_written for card in cards)
         a.apply(pages.close)
         b.apply(pages.close)

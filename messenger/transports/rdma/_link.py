@@ -208,8 +208,8 @@ class RdmaLink(Link):
                 self._allowance.budget.on_refused(pool.size)
             return False
         self.pool = pool
-        if self.is_rail:
-            self._next_report = 0
+        if self.is_rail:  # a smaller pool must not take long to be found too small
+            self._next_report = min(self._next_report, self._moved[0] + pool.size)
         self._charge(self.pinned + pool.size)
         return True
 
