@@ -120,8 +120,9 @@ class Rail:
     def delay(self, size: int, now: float) -> float:
         """When `size` more bytes would have crossed, in seconds from now."""
         delay = self.rtt
-        if self.in_flight > ACK_EVERY:  # and one that is late is likely to be as late again
-            delay = max(delay + (self.in_flight - ACK_EVERY) / self.rate, now - self.progress)
+        if self.in_flight >= ACK_EVERY:  # less has likely arrived, and only awaits confirmation
+            # A rail that is late is likely to be as late again.
+            delay = max(delay + self.in_flight / self.rate, now - self.progress)
         return delay + size / self.rate
 
     def write_size(self) -> int:
