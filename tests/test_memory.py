@@ -527,6 +527,19 @@ async def test_a_rail_that_once_looked_late_still_writes_its_blocks(fabric, card
         assert sum(cards.writes) == 16 * MIB
 
 
+@simulated
+async def test_a_rail_that_once_looked_slow_still_writes_its_blocks(fabric, cards):
+    async with joined(fabric) as link, shared(link, bytearray(16 * MIB), bytes(16 * MIB)) as both:
+        for card in fabric.host("a").cards:
+            card.stall()
+        await link.x.send(bytes(70 * KIB))  # whose confirmation a busy host puts off
+        await trio.sleep(0.05)
+        fabric.heal()
+        await link.x.flush()
+        await both[0].write(both[1], 0, 0, 16 * MIB)
+        assert sum(cards.writes) == 16 * MIB
+
+
 @simulated(networks=["tcp"], bandwidth=30e6)
 async def test_a_message_waits_behind_little_of_a_transfer(fabric):
     async with joined(fabric) as link, shared(link, bytearray(40 * MIB), bytes(40 * MIB)) as both:

@@ -31,7 +31,8 @@ cdef class Rail:
     cdef object _measured_at
     cdef list _samples
     cdef long long _open_window, _min_chunk
-    cdef double _timed_bytes, _timed_seconds
+    cdef public double timed_seconds
+    cdef double _timed_bytes
 
     cpdef double delay(self, Py_ssize_t size, double now)
     cpdef Py_ssize_t write_size(self)

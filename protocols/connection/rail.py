@@ -98,7 +98,7 @@ class Rail:
         self._samples: list[float] = []
         self.rate = _GUESSED_RATE
         self.queue_time = SHORT_QUEUE
-        self._timed_bytes, self._timed_seconds = 2.0 * UNIT, 2 * UNIT / _GUESSED_RATE
+        self._timed_bytes, self.timed_seconds = 2.0 * UNIT, 2 * UNIT / _GUESSED_RATE
         self.timed_at = 0.0
         self._min_chunk = traits.min_chunk
         self.chunk_size = self._min_chunk
@@ -160,7 +160,7 @@ class Rail:
                 self.path_rtt = min(self.path_rtt, now - sent)
                 seconds = now - max(began, self.progress)
                 if isinstance(item, Padding) and total > self.rate * seconds:
-                    self._timed_bytes = self._timed_seconds = 0.0  # its slowness is over
+                    self._timed_bytes = self.timed_seconds = 0.0  # its slowness is over
                 self._time_transfer(total, seconds, was_full)
                 if was_full:
                     self._measure_if_due(now)
@@ -191,8 +191,8 @@ class Rail:
     def _time_transfer(self, size: int, seconds: float, was_full: bool) -> None:
         # Averaging the two apart keeps bunched confirmations from looking like speed.
         self._timed_bytes = 0.9 * self._timed_bytes + size
-        self._timed_seconds = 0.9 * self._timed_seconds + max(seconds, 1e-6)
-        self.rate = rate = self._timed_bytes / self._timed_seconds
+        self.timed_seconds = 0.9 * self.timed_seconds + max(seconds, 1e-6)
+        self.rate = rate = self._timed_bytes / self.timed_seconds
         self.chunk_size = max(min(int(rate * _CHUNK_TIME) & -UNIT, _CACHED_CHUNK), self._min_chunk)
         if self.writable and rate * _CHUNK_TIME >= self.chunk_size:
             self.chunk_size = MAX_BODY  # no processor reads it, so only the count of chunks matters

@@ -18,6 +18,7 @@ _SCHEDULING_DELAY = 0.1  # a busy host can make any rail look this late, which i
 _FIRST_CHUNK = 256 << 10  # all that is risked on a rail that may turn out to be slow
 _NEAR = 0.001  # beyond this, a round trip spent in finding out costs more than it can save
 _WORTH_WAITING = 8
+_EVIDENCE = 4
 _STALE = 1.0
 _PADDING_TIME, _MAX_PADDING = 0.01, 256 << 10
 _PAYLOAD_PER_PADDING = 64
@@ -70,7 +71,9 @@ class Striper:
             bound = min(bound, 4 * rail.delay(rail.traits.min_chunk, 0.0) + _SCHEDULING_DELAY)
         lent = []
         for rail in self.carriers:
-            if rail.number in loans and rail.rtt + rail.traits.min_chunk / rail.rate <= bound:
+            # One late answer to a small chunk gives a low rate, but is little evidence.
+            crossing = min(rail.traits.min_chunk / rail.rate, rail.timed_seconds / _EVIDENCE)
+            if rail.number in loans and rail.rtt + crossing <= bound:
                 lent.append(rail)
         return lent
 
