@@ -50,7 +50,9 @@ def run(options):
             ours, alone = (statistics.median(run[n][0] for run in runs) / 1e6 for n in (0, 1))
             work = f"{BUSY} of {PEERS:,} peers send {name} messages"
             yield ratio(work, ours, "with no others", alone, "MB/s", 0.95)
-            yield bounded("The most pinned meanwhile", max(r[0][1] for r in runs) / MIB, "MiB", 128)
+            ours, alone = (max(run[n][1] for run in runs) / MIB for n in (0, 1))
+            against = f"with no others: {alone:.0f}"
+            yield bounded("The most pinned meanwhile", ours, "MiB", 128, against)
     with ExitStack() as stack:
         (a, b), busy = start(stack, PEERS, 8 * MIB)
         a.load(busy, 16 * KIB)

@@ -27,8 +27,8 @@ def ratio(work, ours, against, theirs, unit, target=None, *, lower_is_better=Fal
     )
 
 
-def bounded(work, ours, unit, most):
-    return Row(work, f"{ours:,.2f} {unit}", target=f"at most {most:g}", met=ours <= most)
+def bounded(work, ours, unit, most, against=""):
+    return Row(work, f"{ours:,.2f} {unit}", against, target=f"at most {most:g}", met=ours <= most)
 
 
 def show(title, rows):
