@@ -45,19 +45,25 @@ cdef class Chunk(Retransmittable):
     cdef public Py_ssize_t offset
 
 
+cdef class _Queued:
+    cdef public Py_ssize_t parts, size
+    cdef public long long unit, framed
+
+
 cdef class Outbound:
     cdef public object channel, rank, state, stop_reason, uncut
     cdef public long long credit, delivered
     cdef public bint pulled, scheduled, chunks_scheduled, watched
     cdef public dict[object, Outgoing] _outgoing
     cdef dict[object, Grant] _grants
-    cdef object _urgent, _events, _frames
+    cdef object _urgent, _events, _frames, _parts
     cdef list[bytes] _batch
     cdef int _batch_kind
     cdef long long _window, _max_inline, _max_size, _consumed, _wanted
     cdef long long _batch_cost, _framed, _final_acknowledged
 
     cpdef bint is_open(self)
+    @cython.locals(first=_Queued)
     cpdef bint has_frames(self)
     @cython.locals(size=Py_ssize_t)
     cpdef bint commit(self, message, int kind, tag, PushPolicy push)
@@ -65,13 +71,16 @@ cdef class Outbound:
     cdef bint _announce(self, list parts, int kind, tag, PushPolicy push)
     cdef bint _goes_whole(self, Py_ssize_t size, PushPolicy push)
     cpdef bint has_room(self, size)
-    cdef _queue(self, item, int count)
+    @cython.locals(size=Py_ssize_t)
+    cdef _queue(self, list parts, int count, long long unit)
     cdef _close_batch(self)
     cdef list _frame_batch(self)
+    @cython.locals(first=_Queued)
     cpdef Py_ssize_t next_size(self)
-    @cython.locals(grant=Grant)
+    @cython.locals(grant=Grant, first=_Queued)
     cpdef Py_ssize_t backlog(self)
     cpdef bint needs_own_segment(self)
+    @cython.locals(first=_Queued)
     cpdef take_frames(self, Segment segment, PushPolicy push)
     cdef _push(self, Outgoing outgoing, Segment segment)
     cpdef on_credit(self, long long consumed)

@@ -9,7 +9,7 @@ a block that was granted is always sent, whatever becomes of the channel.
 from __future__ import annotations
 
 from collections import deque
-from typing import Final, TypeAlias
+from typing import Final
 
 from ..._bytes import batch_frame, frame_head
 from ..._pieces import Pieces
@@ -162,8 +162,20 @@ class Chunk(Retransmittable):
         return Chunk(grant, offset, size), Chunk(grant, offset + size, self.size - size)
 
 
-_Queued: TypeAlias = list[Body] | tuple[int, bytes] | Outgoing
-"""The parts of frames, a segment's `unit` and its whole message, or a message to be pushed."""
+class _Queued:
+    """Frames, a whole message, or with no parts a message to be pushed.
+
+    It holds only numbers, so the garbage collector does not track it. A window of tracked objects
+    would bring on full collections, which visit every connection.
+    """
+
+    def __init__(self, parts: int, size: int, unit: int, framed: int) -> None:
+        self.parts, self.size = parts, size
+        """How many of the channel's `_parts` are its own, and their bytes."""
+        self.unit = unit
+        """As a segment's."""
+        self.framed = framed
+        """The channel's `_framed` as it then stood."""
 
 
 class Outbound:
@@ -193,8 +205,8 @@ class Outbound:
 
         self._batch: list[bytes] = []
         self._batch_kind = self._batch_cost = 0
-        self._frames: deque[tuple[_Queued, int]] = deque()
-        """Each with `_framed` as it then stood."""
+        self._frames: deque[_Queued] = deque()
+        self._parts: deque[bytes] = deque()
         self._framed = 0  # messages, and then one more for the end
         self.scheduled = False
         """Whether the scheduler knows that there are frames."""
@@ -235,7 +247,8 @@ class Outbound:
             return bool(self._batch)
         # The peer finds memory for a message when it is announced, and is quickest if it can reuse
         # that of the last.
-        return not self.uncut or type(self._frames[0][0]) is list
+        first = self._frames[0]
+        return not self.uncut or (first.parts > 0 and not first.unit)
 
     # From the user
 
@@ -253,7 +266,7 @@ class Outbound:
         if cost > self.credit or self.state is not _OPEN:
             return self.has_room(size)
         if size > self._max_inline:
-            self._queue((self.channel << 1 | kind, message), 1)
+            self._queue([message], 1, self.channel << 1 | kind)
         else:
             if kind != self._batch_kind or self._batch_cost + cost > MAX_INLINE:
                 self._close_batch()
@@ -277,12 +290,12 @@ class Outbound:
         outgoing = self._outgoing[number] = Outgoing(number, kind, parts, tag, cost == OVERHEAD)
         for end in range(MAX_PARTS, len(parts), MAX_PARTS):
             sizes = outgoing.sizes[end - MAX_PARTS : end]
-            self._queue([frame(frames.SIZES, self.channel, *sizes)], 0)
+            self._queue([frame(frames.SIZES, self.channel, *sizes)], 0, 0)
         outgoing.pushed = not outgoing.oversize and push.allows(size, self.pulled)
         if outgoing.pushed:
-            self._queue(outgoing, 1)
+            self._queue([], 1, 0)
         else:
-            self._queue([frame(frames.ANNOUNCE, self.channel, *outgoing.announcement())], 1)
+            self._queue([frame(frames.ANNOUNCE, self.channel, *outgoing.announcement())], 1, 0)
         self.has_room(size)  # another like it is likely, and any WANT can go with this one
         return True
 
@@ -321,22 +334,25 @@ class Outbound:
     def _send_end(self, trigger: Trigger, data: bytes) -> None:
         former, self.state = self.state, advance(SENDING, self.state, trigger)
         if self.state is not former:
-            self._queue([data], int(former is _OPEN))
+            self._queue([data], int(former is _OPEN), 0)
             self.watched = True
 
-    def _queue(self, item: _Queued, count: int) -> None:
+    def _queue(self, parts: list[bytes], count: int, unit: int) -> None:
         self._close_batch()
         self._framed += count
-        self._frames.append((item, self._framed))
+        size = 0
+        for part in parts:
+            self._parts.append(part)
+            size += len(part)
+        self._frames.append(_Queued(len(parts), size, unit, self._framed))
 
     def _close_batch(self) -> None:
         if self._batch:
-            parts = self._frame_batch()
-            self._frames.append((parts, self._framed))
+            self._queue(self._frame_batch(), 0, 0)
 
-    def _frame_batch(self) -> list[Body]:
+    def _frame_batch(self) -> list[bytes]:
         batch = self._batch
-        parts: list[Body] = []
+        parts: list[bytes] = []
         if len(batch) > 1 and self._batch_cost < len(batch) * _WORTH_COPYING:
             parts.append(batch_frame(self._batch_kind + BATCH, self.channel, batch))
         else:
@@ -353,10 +369,8 @@ class Outbound:
         """About how much `take_frames` will add."""
         if not self._frames:
             return self._batch_cost
-        item = self._frames[0][0]
-        if isinstance(item, list):
-            return sum([len(part) for part in item])
-        return len(item[1]) if isinstance(item, tuple) else OVERHEAD
+        first = self._frames[0]
+        return first.size if first.parts else OVERHEAD
 
     def backlog(self) -> int:
         """About how many bytes could be sent now, if the rails had room."""
@@ -365,34 +379,35 @@ class Outbound:
             grant = self.uncut[index]
             total += grant.size - grant.cut
         if self._frames:
-            item = self._frames[0][0]
-            size = sum(item.sizes) if isinstance(item, Outgoing) else self.next_size()
+            first = self._frames[0]
+            size = first.size if first.parts else sum(self._outgoing[first.framed - 1].sizes)
             total += min(size * len(self._frames), self._window - self.credit)
         return total
 
     def needs_own_segment(self) -> bool:
-        return bool(self._frames) and type(self._frames[0][0]) is tuple
+        return bool(self._frames) and self._frames[0].unit != 0
 
     def take_frames(self, segment: Segment, push: PushPolicy) -> None:
         """Add the next frame or batch, given that there is one."""
-        if self._frames:
-            item, framed = self._frames.popleft()
-        else:
-            item = self._frame_batch()
-            framed = self._framed
-        if isinstance(item, list):
-            for part in item:
+        if not self._frames:
+            for part in self._frame_batch():
                 segment.add(part)
-        elif isinstance(item, tuple) and len(item[1]) > push.whole:  # the rails have slowed since
-            outgoing = Outgoing(framed - 1, item[0] & 1, [memoryview(item[1])], 0, False)
-            self._outgoing[outgoing.number], outgoing.pushed = outgoing, True
+            segment.receipts.append((self, self._framed))
+            return
+        first = self._frames.popleft()
+        number = first.framed - 1
+        if not first.parts:
+            segment.add(self._push(self._outgoing[number], segment))
+        elif first.unit and first.size > push.whole:  # the rails have slowed since
+            view = memoryview(self._parts.popleft())
+            outgoing = Outgoing(number, first.unit & 1, [view], 0, False)
+            self._outgoing[number], outgoing.pushed = outgoing, True
             segment.add(self._push(outgoing, segment))
-        elif isinstance(item, tuple):
-            segment.unit = item[0]
-            segment.add(item[1])
         else:
-            segment.add(self._push(item, segment))
-        segment.receipts.append((self, framed))
+            segment.unit = first.unit
+            for _ in range(first.parts):
+                segment.add(self._parts.popleft())
+        segment.receipts.append((self, first.framed))
 
     def _push(self, outgoing: Outgoing, segment: Segment) -> bytes:
         """Blocks are numbered only now, so that the peer hears of them in order."""
@@ -447,6 +462,7 @@ class Outbound:
         self._framed += len(self._batch)
         self._batch, self._batch_cost = [], 0
         self._frames.clear()
+        self._parts.clear()
         self.state, self.stop_reason = advance(SENDING, self.state, Trigger.STOP), reason
 
     def abandon(self, reason: Reason) -> None:

@@ -3,6 +3,7 @@
 Records that are fed out of their order stand for those that took different rails.
 """
 
+import gc
 import struct
 from collections import deque
 from typing import NamedTuple
@@ -542,3 +543,21 @@ def test_a_large_message_that_leaves_no_room_for_its_like_asks_for_credit_in_its
     data = a.output()
     assert fields(data, WANT) == [[2 * OVERHEAD]] and fields(data, ANNOUNCE)
     assert [record.kind for record in parse(data)].count(SEGMENT) == 1
+
+
+@pytest.mark.parametrize("size", [KIB, 16 * KIB, 256 * KIB], ids=["batched", "framed", "whole"])
+def test_queued_messages_give_the_garbage_collector_no_work(size):
+    """They live long enough to bring on full collections, whose cost grows with the peers."""
+    window, push, message = 64 * MIB, PushPolicy(), bytes(size)
+    push.always = push.unless_pulled = push.whole = MAX_WHOLE
+    outbound = Outbound(1, 0, Sizes.within(window, window), deque(), deque())
+    gc.collect()
+    gc.disable()
+    try:
+        while outbound.commit(message, RAW, 0, push):
+            pass
+        tracked = len(gc.get_objects(0))
+    finally:
+        gc.enable()
+    assert outbound.sent == window // (size + OVERHEAD)
+    assert tracked < 10
