@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,6 +43,10 @@ _HEADING = re.compile(
 _RANGES = re.compile(r"(?<=[\w.:-])\[([^][]*)\]")  # after a name, so not an IPv6 address
 _SPAN = re.compile(r"([0-9]{1,18})(?:[-:]([0-9]{1,18})(?:[/:]([1-9][0-9]{0,3}))?)?")
 _OWN_NAME = re.compile(r"localhost.*|ip6-.*|broadcasthost")
+_FILE_NAME = re.compile(r"(?i).*\.(txt|ini|csv|lst|list|ya?ml|json|cfg|conf)")
+_YAML_OR_JSON = re.compile(r"""---|[\w-]+:|\{.*|\[\s*(["{].*)?""")
+_KEY = re.compile(r"(?i)[0-9a-f]{64,}")  # as `keygen` writes, and too long for a host's name
+_SECRET_CURE = "Give each secret's file its own --secret-file."
 _LAST_NUMBER = re.compile(r"([\w.-]+?)([0-9]{1,9})([A-Za-z_.-]*(?::[0-9]+)?)")
 
 
@@ -55,7 +60,9 @@ class Target:
 
 
 def is_file(argument: str) -> bool:
-    return argument == "-" or (os.path.exists(argument) and not os.path.isdir(argument))
+    if os.path.exists(argument):
+        return not os.path.isdir(argument)
+    return argument == "-" or bool(_FILE_NAME.fullmatch(argument))
 
 
 def is_one_address(argument: str) -> bool:
@@ -67,7 +74,7 @@ def read_targets(arguments: Sequence[str], files: Sequence[str], port: int | Non
     hosts = _HostList(port)
     for argument in arguments:
         if is_file(argument):
-            hosts.read_file(argument)
+            hosts.read_file(argument, may_be_secret=_is_kept_as_secret(argument))
         else:
             hosts.read_argument(argument)
     for path in files:
@@ -123,16 +130,25 @@ class _HostList:
         for word in _words(argument):
             self._add(word)
 
-    def read_file(self, path: str) -> None:
+    def read_file(self, path: str, *, may_be_secret: bool = False) -> None:
         place = "standard input" if path == "-" else path
-        section, heading, is_empty = None, None, True
-        for number, text in _lines(path, place):
+        lines = _lines(path, place)
+        if may_be_secret and sum(bool(text.strip()) for text in lines) == 1:
+            # To take it for hosts would print it, and send it to the name server.
+            cure = f"{_SECRET_CURE} If it lists hosts, give it with --file."
+            raise ConfigError(f"{place} may hold a secret. {cure}")
+        is_inventory = any(_SECTION.fullmatch(_uncommented(text, "hosts")) for text in lines)
+        section, heading, is_empty = "hosts" if is_inventory else None, None, True
+        for number, text in enumerate(lines, 1):
             where, line = f"{place}, line {number}", _uncommented(text, section)
             try:
                 if group := _SECTION.fullmatch(line):
                     section = group[1] or "hosts"
                 elif not line or line == heading or section not in (None, "hosts"):
                     pass
+                elif is_empty and _YAML_OR_JSON.fullmatch(line):
+                    cure = "Write one host on each line, or give an inventory in INI form."
+                    raise ConfigError(f"it is YAML or JSON. {cure}")
                 elif not section and _is_heading(line, is_first=is_empty):
                     heading = line
                     log.warning("%s: %r is taken for a heading, and not a host.", where, line)
@@ -166,6 +182,8 @@ class _HostList:
         if (word, alias) in self._seen:  # a batch system lists a host once for each core
             return
         self._seen.add((word, alias))
+        if _KEY.fullmatch(word):
+            raise ConfigError(f"a secret stands in place of a host. {_SECRET_CURE}")
         if len(_RANGES.findall(word)) > _MAX_RANGES:
             raise ConfigError(f"{word!r:.80} has over {_MAX_RANGES} ranges. Write it in parts.")
         hosts = list(islice(_expand(word), MAX_HOSTS + 1 - self._count))
@@ -202,7 +220,14 @@ def _words(argument: str) -> list[str]:
     return [argument] if not words or ("?" in words[0] and argument.count("?") == 1) else words
 
 
-def _lines(path: str, place: str) -> Iterator[tuple[int, str]]:
+def _is_kept_as_secret(path: str) -> bool:
+    is_private = os.path.isfile(path) and not os.stat(path).st_mode & 0o077
+    return path.endswith((".key", ".secret")) or (is_private and not _FILE_NAME.fullmatch(path))
+
+
+def _lines(path: str, place: str) -> list[str]:
+    if path == "-" and sys.stdin is None:
+        raise ConfigError("standard input is closed. Pipe the hosts in, or name their file.")
     try:
         with click.open_file(path, "rb") as file:
             data = file.read(_MAX_FILE + 1)
@@ -215,7 +240,7 @@ def _lines(path: str, place: str) -> Iterator[tuple[int, str]]:
         raise ConfigError(f"cannot read {place}: {error.strerror}. Check the path.") from None
     except UnicodeError:
         raise ConfigError(f"{place} is not UTF-8 text. Save it as UTF-8.") from None
-    return enumerate(_INVISIBLE.sub("", text).split("\n"), 1)
+    return _INVISIBLE.sub("", text).split("\n")
 
 
 def _uncommented(line: str, section: str | None) -> str:

@@ -39,6 +39,7 @@ def addresses(targets):
         "gpu0[1-3]:6800",
         "; hosts\n[a]\ngpu[01:02] ansible_port=22 motd='a b' ; old\n[b]\ngpu03:2222\ngpu01\n"
         "[all:vars]\nntp=ntp1\n[c:children]\na\nb\n",
+        "gpu01:2222 ; in no group\n[a]\ngpu02:2222\ngpu03\n",
         '"Host name"\r\n"gpu01"\r\n"gpu02"\r\n""\r\n"gpu03"\r\n',
         "sep=;\nHost;;\ngpu01;;\ngpu02;;\n;;\ngpu03;;\n",
         ";IP Address\n;gpu01\n;gpu02\n;gpu03\n",
@@ -97,6 +98,10 @@ def test_a_guess_is_told(caplog):
         ("a:8", None, "line 1: the :8 of 'a:8' may be a count of processes"),
         ("a\n\nb 6800", 1, "line 3: '6800' is not a host. Write HOST:PORT"),
         ("Our cluster\n\nHost\na", 1, "line 3: 'Host' may be a heading, or a host"),
+        ("all:\n  hosts:\n    a:", 1, "line 1: it is YAML or JSON"),
+        ("# ours\n---\n- a", 1, "line 2: it is YAML or JSON"),
+        ('["a:6800","b:6800"]', None, "line 1: it is YAML or JSON"),
+        ('{"hosts": ["a"]}', 1, "line 1: it is YAML or JSON"),
         ("- a", 1, "'-' is not a host"),
         ("host,rack\na,r1", 1, "line 1: it heads a table of 2 columns"),
         ("192.0.2.1,gpu01", 1, "'gpu01' may be a name of 192.0.2.1, or another host"),
@@ -136,6 +141,41 @@ def test_an_argument_is_a_file_or_hosts():
         assert is_one_address(whole) and addresses(read_targets([whole], [], None)) == [whole]
     with pytest.raises(ConfigError, match="'' is not a host"):
         read_targets([""], [], 1)
+
+
+def test_a_missing_file_is_not_taken_for_a_host():
+    with pytest.raises(ConfigError, match=r"cannot read hosts\.txt: No such file"):
+        read_targets(["hosts.txt"], [], 1)
+
+
+PASSPHRASE = "correct-horse-battery-staple"
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "secret"),
+    [("k", 0o644, "5a" * 32), ("k", 0o600, PASSPHRASE), ("old.key", 0o644, PASSPHRASE)],
+)
+@pytest.mark.parametrize("port", [None, 1])
+def test_a_secret_s_file_is_neither_shown_nor_looked_up(name, mode, secret, port):
+    """`--secret-file *.key` makes an argument of the second."""
+    Path(name).touch(mode)
+    Path(name).write_text(secret + "\n")
+    with pytest.raises(ConfigError, match="--secret-file") as caught:
+        read_targets([name], [], port)
+    assert secret[:8] not in str(caught.value)
+
+
+def test_a_private_list_of_hosts_is_read():
+    Path("hosts").touch(0o600)
+    assert addresses(read("gpu01.cluster.example")) == ["gpu01.cluster.example:6800"]
+    Path("hosts").write_text("gpu01:6800\ngpu02:6800\ngpu03:6800\n")
+    assert addresses(read_targets(["hosts"], [], None)) == THREE
+
+
+def test_closed_standard_input(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    with pytest.raises(ConfigError, match="standard input is closed"):
+        read_targets(["-"], [], 1)
 
 
 def test_standard_input(start):
