@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import asdict
+from itertools import filterfalse
 
 import click
 
@@ -78,7 +79,10 @@ def doctor(
 def _examine_host(settings: Settings) -> list[Reason]:
     rdma = settings.rdma != "off"
     inventory = scan.scan(rdma=rdma)
-    return examine(inventory, settings.rails, rdma=rdma, memlock=memlock_limit(inventory))
+    findings = examine(inventory, settings.rails, rdma=rdma, memlock=memlock_limit(inventory))
+    for remark in filterfalse(is_fault, findings):
+        log.warning("%s", remark)
+    return list(filter(is_fault, findings))
 
 
 def _check_one(address: str | None, settings: Settings, as_json: bool) -> bool:

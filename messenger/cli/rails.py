@@ -25,7 +25,16 @@ Row = Mapping[str, Any]
 HEADERS = ["Rail", "State", "Card", "VLAN", "Path"]
 _SETTLE_TIMEOUT = 20.0
 _CLOSE_GRACE = 3.0
-_HARMLESS = {"rdma_off", "loopback", "outranked", "replaced", "returned", "drained", "aborted"}
+_HARMLESS = {
+    "aborted",
+    "drained",
+    "loopback",
+    "nothing_excluded",
+    "outranked",
+    "rdma_off",
+    "replaced",
+    "returned",
+}
 _COLOURS = {"active": "green", "probing": "yellow", "down": "red"}
 
 
@@ -58,6 +67,16 @@ async def settle(connection: Connection) -> None:
 def _is_undecided(rail: RailStatistics) -> bool:
     # A path that loses only full-size packets is tried again at once, with smaller ones.
     return rail.state == "probing" or (rail.state == "down" and rail.step == "mtu")
+
+
+def peer_loss(connection: Connection) -> Reason | None:
+    """Why the peer is out of reach, if no rail works. The connection itself would wait for it."""
+    rails = connection.statistics().rails
+    if any(rail.state in ("active", "standby") for rail in rails):
+        return None
+    codes = ", ".join(sorted({rail.reason.code for rail in rails if rail.reason}))
+    detail = f"every rail to {connection.peer.name} is down" + f" ({codes})" * bool(codes)
+    return Reason("peer_lost", detail, "See whether it still runs, and its log. Then the network.")
 
 
 def rows_of(connection: Connection) -> list[dict[str, Any]]:

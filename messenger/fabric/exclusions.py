@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from .._errors import ConfigError
 from ..protocols.endpoint import Endpoint
@@ -40,19 +41,21 @@ class Exclusions:
 
     def _check(self, selector: Selector) -> Reason | None:
         typed = selector.name or selector.device or selector.netdev
+        in_vain = Reason("nothing_excluded", f"'{selector}' excludes nothing on this host")
         if typed is None:
-            if self._match(selector):
-                return None
-            return Reason("no_match", f"'{selector}' excludes nothing on this host")
+            return None if self._match(selector) else in_vain
         devices = [] if selector.netdev else [port.device for port in self._inventory.ports]
         netdevs = [] if selector.device else [each.name for each in self._inventory.interfaces]
         known = list(dict.fromkeys(devices + netdevs))
         named = [name for name in known if selector.names(name)]
         if not named and (meant := _misspelling_of(typed, known)):
             raise ConfigError(f"'{selector}' excludes nothing. Did you mean {meant!r}?")
-        if not named or (selector.port and not self._ports(selector)):
-            detail = f"'{selector}' excludes nothing on this host"
-            return Reason("no_match", detail, "" if named else suggest(typed, known).strip())
+        if not named:
+            # To follow a suggestion with another number would take away a card that works.
+            alike = [name for name in known if _numbers(name)[-1:] == _numbers(typed)[-1:]]
+            return replace(in_vain, remedy=suggest(typed, alike).strip())
+        if selector.port and not self._ports(selector):
+            return in_vain
         others = [name for name in named if name.removeprefix(typed)[:1].isdigit()]
         if typed in named and others:
             return Reason(
@@ -132,8 +135,12 @@ def _misspelling_of(typed: str, names: list[str]) -> str | None:
     """The name that is a slip of the finger away. One with other numbers is another card."""
 
     def shape(name: str) -> tuple[int, list[str]]:
-        return len(name), re.findall("[0-9]+", name)
+        return len(name), _numbers(name)
 
     alike = {name.lower(): name for name in names if shape(name) == shape(typed)}
     close = difflib.get_close_matches(typed.lower(), alike, n=1, cutoff=0.8)
     return alike[close[0]] if close else None
+
+
+def _numbers(name: str) -> list[str]:
+    return re.findall("[0-9]+", name)

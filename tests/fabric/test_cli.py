@@ -103,6 +103,12 @@ def test_doctor_exits_0_on_a_healthy_host(live):
     assert (result.exit_code, json.loads(result.stdout)) == (0, {"findings": []})
 
 
+def test_doctor_only_warns_of_an_exclusion_that_is_meant_for_other_hosts(live):
+    live(routed(cards("10.0.0.1/24", "10.0.1.1/24")))
+    result = run("doctor", "--rail", "^docker")
+    assert result.exit_code == 0 and "excludes nothing" in result.stderr
+
+
 def test_doctor_never_wraps_a_command(live, monkeypatch):
     inventory = routed(cards("10.0.0.1/24", "10.0.0.2/24"))
     interfaces = tuple(replace(each, sysctls=Sysctls()) for each in inventory.interfaces)

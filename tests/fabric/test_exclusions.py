@@ -46,8 +46,8 @@ ALL = "eth0 eth2 eth1.5 eth10"
         ("10.0.0.0/22; ^mlx5_0:1", "eth2 eth1.5", "eth2 eth1.5", ""),
         ("mlx5_1,mlx5_10; ^mlx5_10", "eth1.5", "eth1.5", ""),
         # One list serves hosts that differ.
-        ("^mlx5_7,mlx5_bond_0,docker,mlx5_0:3", ALL, f"{ALL} eno1", "no_match " * 4),
-        ("^=mlx5,^vlan=9", ALL, f"{ALL} eno1", "no_match " * 2),
+        ("^mlx5_7,mlx5_bond_0,docker,mlx5_0:3", ALL, f"{ALL} eno1", "nothing_excluded " * 4),
+        ("^=mlx5,^vlan=9", ALL, f"{ALL} eno1", "nothing_excluded " * 2),
     ],
 )
 def test_what_is_left(rails, rdma, tcp, codes):
@@ -111,7 +111,16 @@ def test_a_host_whose_other_card_is_down_or_that_has_none_still_opens():
     first, second = cards("10.0.0.1/24", "10.0.1.1/24").ports
     down = host(first, replace(second, active=False, gids=()), nic("eth0", "10.0.0.1/24"))
     assert warnings(down, "^rdma0") == []
-    assert warnings(LAPTOP, "^mlx5_2") == ["no_match"]
+    assert warnings(LAPTOP, "^mlx5_2") == ["nothing_excluded"]
+
+
+@pytest.mark.parametrize(
+    ("rails", "remedy"), [("^mlx5_7", ""), ("^mlx_1", "Did you mean 'mlx5_1'?")]
+)
+def test_another_card_is_never_suggested_for_an_absent_one(rails, remedy):
+    assert [each.remedy for each in check_selectors(BIG, parse_rails([rails]), rdma="prefer")] == [
+        remedy
+    ]
 
 
 def test_the_plan_and_the_peer_name_what_was_excluded():
