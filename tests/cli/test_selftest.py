@@ -67,6 +67,28 @@ def test_a_connection_that_fails_is_reported(run):
     assert report["hosts"]["local"]["software"]["kernel"]
 
 
+def test_only_an_earlier_report_is_overwritten(run):
+    run("keygen key")
+    secret = Path("key").read_bytes()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        line = f"selftest 127.0.0.1:{closed.getsockname()[1]} --secret-file key -o"
+        assert "is not a report" in run(line, "key", status=2).stderr
+        for _ in range(2):
+            run(line, "report", status=1)
+    assert Path("key").read_bytes() == secret
+
+
+def test_it_stops_as_soon_as_serve_is_killed(serve, start):
+    server = serve()
+    process = start(f"selftest {server.address} --seconds 1h --timeout 10min -o report")
+    while not process.stdout.readline().startswith("rdma"):
+        assert process.poll() is None
+    server.kill()
+    assert process.wait(60) == 1
+    assert failures(json.loads(Path("report").read_text()))[0]["reason"]["code"] == "peer_lost"
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -169,6 +169,24 @@ def test_a_drain_that_does_nothing_is_a_step_that_hangs(rig, monkeypatch):
     assert "waiting for payload to leave the drained rail" in rig.output
 
 
+@pytest.mark.parametrize("step", ["a message of 65535 bytes each way", "loading the rail"])
+def test_a_sound_card_is_not_blamed_when_the_only_other_breaks(rig, step):
+    rig.at_step(step, rig.b.cards[0 if "message" in step else 1].block_rdma)
+    rdma = rails(rig.selftest(status=1), "rdma")
+    assert statuses(rdma["sim1" if "message" in step else "sim0"]) == ALL_PASS | {
+        "drain": "skipped"
+    }
+
+
+def test_rails_that_were_not_tried_are_not_blamed_when_the_peer_is_lost(rig):
+    rig.options = {"secret": SECRET, "encrypt": False}
+    rig.at_step("a message of 65535 bytes each way", lambda: [c.cut() for c in rig.b.cards])
+    report = rig.selftest("--secret-file key --no-encrypt", status=1)
+    assert failures(report)[0]["reason"]["code"] == "peer_lost"
+    blamed = ["failed" in statuses(rail).values() for rail in report["rails"]]
+    assert blamed == [True, False, False, False]
+
+
 def test_the_operator_s_drain_is_respected(rig):
     rig.at_step("reading this host's cards", lambda: rig.server.drain("sim1"))
     rdma = rails(rig.selftest(), "rdma")

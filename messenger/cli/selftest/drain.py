@@ -24,7 +24,7 @@ _ONLY_RAIL = Reason("not_tested", "a drain needs another rail that may carry pay
 
 
 async def drain(trial: Trial, rail: ChosenRail) -> None:
-    if not rail.has_others:
+    if rail.is_alone():
         trial.steps.check.end("skipped", _ONLY_RAIL)
         return
     sizes = [min(size, largest_message(trial)) for size in _SIZES]
@@ -48,6 +48,9 @@ async def drain(trial: Trial, rail: ChosenRail) -> None:
             for _ in sizes:
                 await echoes.receive(await expected.receive())
             if rail.traffic(of_others=not on_others) == before:
+                return
+            if on_others and rail.is_alone():  # so payload rightly stays
+                trial.steps.check.end("skipped", _ONLY_RAIL)
                 return
 
     await trial.ask(Echo(echoes.start))

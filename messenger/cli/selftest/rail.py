@@ -40,8 +40,8 @@ class ChosenRail:
     def __init__(self, messenger: Messenger, connection: Connection, path: Path) -> None:
         self._messenger, self._connection = messenger, connection
         self.path, self.key = path, _key_of_path(path)
-        self.has_others = False
-        """Whether another rail could carry its payload."""
+        self.others: list[ChosenRail] = []
+        """Those that may carry payload in its place."""
         self._latest = self._entries()[0]
 
     @classmethod
@@ -68,6 +68,9 @@ class ChosenRail:
     def fault(self) -> Reason | None:
         rail = self.statistics()
         return None if rail.state in ("active", "standby") else rail.reason or _STILL_PROBING
+
+    def is_alone(self) -> bool:
+        return all(other.fault() for other in self.others)
 
     def traffic(self, *, of_others: bool = False) -> Traffic:
         everything = self._connection.statistics().rails

@@ -8,6 +8,8 @@ import stat
 from ..._errors import ConfigError
 from .report import Report
 
+_BEGINNING = b'{\n  "format": '
+
 
 class ReportFile:
     def __init__(self, path: str) -> None:
@@ -15,6 +17,7 @@ class ReportFile:
         if path == "-":
             raise ConfigError("--output takes a file. To have the report on stdout, add --json.")
         try:
+            _check_replaceable(path)
             self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
         except OSError as error:
             raise ConfigError(self._problem(error)) from None
@@ -43,3 +46,12 @@ class ReportFile:
 
     def _problem(self, error: OSError) -> str:
         return f"cannot write {self._path!r}: {error.strerror}. Choose another with --output."
+
+
+def _check_replaceable(path: str) -> None:
+    """A slip of the finger must not cost the cluster its secret."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if not _BEGINNING.startswith(file.read(len(_BEGINNING))):
+                cure = "Choose another with --output, or remove it."
+                raise ConfigError(f"{path!r} exists and is not a report. {cure}")

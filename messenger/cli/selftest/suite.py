@@ -15,12 +15,12 @@ import trio
 
 from ..._api.connection import Connection
 from ..._api.inspection import drain_only
-from ..._api.layer import abort
+from ..._api.layer import abort, open_background
 from ..._api.messenger import Messenger, open_here
 from ..._config.settings import Settings
 from ..._errors import Explained
 from ...protocols.errors import Reason
-from ..rails import connect
+from ..rails import connect, peer_loss
 from . import checks
 from .crosscheck import crosscheck
 from .drain import drain
@@ -54,8 +54,13 @@ class _Suite:
     def __init__(self, report: Report, effort: Effort, progress: Progress) -> None:
         self._report, self._effort, self._progress = report, effort, progress
         self._rails: dict[RailKey, RailReport] = {}
+        self._scope = trio.CancelScope()
 
     async def run(self, settings: Settings) -> None:
+        with self._scope:
+            await self._run(settings)
+
+    async def _run(self, settings: Settings) -> None:
         with self._check("host") as steps:
             steps.begin("reading this host's cards")
             self._report.hosts["local"] = await read_host(NAME, settings, set())
@@ -124,7 +129,20 @@ class _Suite:
                     abort(connection, "its peer does not answer selftest")
                     raise Explained(_NO_SELFTEST) from None
                 ends = messenger, connection
-            yield ends
+            async with open_background() as nursery:
+                if ends:
+                    nursery.start_soon(self._stop_if_lost, connection)
+                yield ends
+
+    async def _stop_if_lost(self, connection: Connection) -> None:
+        """Each check that is left would wait out its timeout, and then blame its rail."""
+        events = connection.rail_events()
+        while not (loss := peer_loss(connection)):
+            if await anext(events, None) is None:
+                loss = await connection.wait_closed()
+                break
+        self._add(Check("peer").end("failed", loss))
+        self._scope.cancel()
 
     async def _describe(
         self, name: str, messenger: Messenger, connection: Connection
@@ -147,7 +165,7 @@ class _Suite:
                 if not any(each.reason == obstacle.reason for each in entry.checks):
                     self._add(obstacle, entry)
                 continue
-            rail.has_others = len(rails) - len(obstacles) > 1
+            rail.others = [each for each in rails if each is not rail and each not in obstacles]
             for name, function in plan.items():
                 with self._check(name, entry) as steps:
                     async with open_trial(messenger, connection, steps, self._effort) as trial:
