@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import trio
 
@@ -25,6 +26,7 @@ from ..transports.link import LinkError
 from .connection import Connection
 
 _ACCEPT_PAUSE = 0.5  # a program that has not called `accept` for this long has stopped accepting
+_HUNG_UP_REMEDY = "Check that a messenger listens on that port. If one does, see its log."
 
 
 class ConnectionTable:
@@ -102,7 +104,10 @@ class ConnectionTable:
                     monitor.warn(*check_selectors(monitor.inventory, address.selectors, rdma=rdma))
                 return await self._dial(address, name, scope)
             except (LinkError, Refused) as error:
-                raise ConnectError(error.reason) from None
+                reason = error.reason
+                if reason.code == "link_reset" and not reason.remedy:
+                    reason = replace(reason, remedy=_HUNG_UP_REMEDY)
+                raise ConnectError(reason) from None
             except ProtocolError as error:
                 reason = Reason("protocol_error", str(error), "Check the address.")
                 raise ConnectError(reason) from None

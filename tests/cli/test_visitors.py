@@ -117,6 +117,15 @@ def test_ping_says_why_no_answer_came():
     on_two_hosts(test)
 
 
+async def test_a_port_that_hangs_up_has_a_cure(run):
+    (listener,) = await trio.open_tcp_listeners(0, host="127.0.0.1")
+    async with open_background() as nursery:
+        nursery.start_soon(trio.serve_listeners, lambda stream: stream.aclose(), [listener])
+        line = f"ping 127.0.0.1:{listener.socket.getsockname()[1]} --json"
+        result = await trio.to_thread.run_sync(lambda: run(line, status=1))
+    assert "a messenger listens" in json.loads(result.stdout)["error"]["remedy"]
+
+
 def test_ctrl_c_ends_doctor_with_what_it_has(start, serve):
     server = serve()
     with socket.create_server(("127.0.0.1", 0)) as hung:
