@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..protocols.errors import Reason
 from .hostlist import Target
-from .rails import Row, is_fault, kind_of
+from .rails import Row, is_fault, kind_of, reasons
 from .visits import Visit
 
 _TOKEN = re.compile(r"[\w:.#/%-]*\w")
@@ -71,6 +71,15 @@ class Comparison:
     @property
     def odd(self) -> list[HostReport]:
         return [host for host in self.hosts if host.differences]
+
+    @property
+    def with_rdma_off(self) -> list[str]:
+        """That is no fault, but it may be unmeant."""
+        return [
+            host.target.name
+            for host in self.hosts
+            if any(reason.code == "rdma_off" for reason in reasons(host.visit.rails))
+        ]
 
 
 def compare(
@@ -169,7 +178,7 @@ def _compare_rails(hosts: list[HostReport], cards: list[LocalCard]) -> None:
                 found[number, f"no working {card.transport.upper()} rail", "one"].append(card)
         elif 2 * sum(card in host.rails for host in hosts) < len(hosts):
             for number in up:
-                found[number, f"a {card.transport.upper()} rail", "none"].append(card)
+                found[number, f"a working {card.transport.upper()} rail", "none"].append(card)
         traits: list[tuple[str, Mapping[int, object]]] = [
             ("{}", {number: kind_of(rail) for number, rail in up.items()}),
             ("MTU {}", {number: rail["mtu"] or 0 for number, rail in up.items()}),

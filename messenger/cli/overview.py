@@ -57,6 +57,8 @@ def print_overview(comparison: Comparison, findings: list[Reason]) -> None:
     print_line()
     sound = sum(not (host.codes or host.differences) for host in hosts)
     print_line(f"Hosts checked: {len(hosts)}. With nothing wrong: {sound}.")
+    if names := comparison.with_rdma_off:
+        print_wrapped(f"On TCP, as one end asks (rdma_off): {_show_hosts(names)}", "yellow")
     if names := comparison.recovered:
         print_wrapped(f"Odd at first, but not when checked again: {_show_hosts(names)}", "yellow")
     if names := comparison.unchecked:

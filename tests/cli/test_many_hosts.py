@@ -122,6 +122,11 @@ def test_equal_causes_are_given_once_and_a_fault_of_all_makes_none_odd(run, clus
     assert not set(report["odd"]) & set(report["causes"][0]["hosts"])
 
 
+def test_hosts_with_rdma_turned_off_are_named_but_have_no_fault(run, cluster):
+    cluster(2).options = {1: {"rdma": "off"}, 2: {"rdma": "off"}}
+    assert "(rdma_off): gpu[01-02]:6800" in run("doctor gpu[01-02]:6800").stdout
+
+
 def test_sixteen_rails_fit_a_line(run, cluster):
     made = cluster(3, rails=16)
     made.hosts[2].cards[6].block_rdma()
