@@ -9,7 +9,7 @@ import click
 from .._errors import ConfigError, Explained
 from ..protocols.errors import MessengerError
 from . import bench, call, config, doctor, fabric, ping, serve, status
-from .output import print_error, print_findings, print_json
+from .output import print_error, print_failure, print_json
 from .running import command_environment
 from .selftest import command as selftest_command
 
@@ -24,8 +24,7 @@ class _Main(click.Group):
         except Explained as error:
             if ctx.meta.get("json"):
                 print_json({"error": error.reason})
-            click.echo("Error:", err=True)
-            print_findings([error.reason], stderr=True)
+            print_failure(error.reason)
             ctx.exit(1)
         except MessengerError as error:
             print_error(f"Error: {error}")

@@ -113,6 +113,11 @@ def print_findings(reasons: Iterable[Reason], *, stderr: bool = False) -> None:
                 out.print(Text(_wrapped(line, out.width, "  ")), soft_wrap=True)
 
 
+def print_failure(reason: Reason) -> None:
+    click.echo("Error:", err=True)
+    print_findings([reason], stderr=True)
+
+
 def print_error(message: str) -> None:
     """To stderr. Prose is wrapped, and commands and indented rows are left whole."""
     width = max(console(stderr=True).width, 20)

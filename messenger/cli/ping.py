@@ -16,8 +16,8 @@ from .._config.units import seconds
 from .._errors import Explained
 from ..protocols.errors import Reason
 from . import options
-from .output import print_json, print_line, show_time
-from .rails import connected, print_rails, rows_of
+from .output import print_failure, print_json, print_line, show_time
+from .rails import connected, peer_loss, print_rails, rows_of
 from .running import run, until_signal
 
 ECHO_TIMEOUT = 10.0
@@ -54,11 +54,14 @@ def ping(address: str, count: int, interval: float, flags: options.Flags, as_jso
     report = run(_ping, address, count, interval, flags, as_json)
     if as_json:
         print_json(report)
-        return
-    if report["latency"]["round_trips"]:
-        print_line(show_latency(report["latency"]))
-    print_line()
-    print_rails(report["rails"])
+    else:
+        if report["latency"]["round_trips"]:
+            print_line(show_latency(report["latency"]))
+        print_line()
+        print_rails(report["rails"])
+    if error := report.get("error"):
+        print_failure(error)
+        raise click.exceptions.Exit(1)
 
 
 async def _ping(
@@ -71,13 +74,17 @@ async def _ping(
             if not quiet:
                 privacy = "encrypted" if encrypted else "not encrypted"
                 print_line(f"{connection.peer.name} at {address}, {privacy}", "bold")
-            async with until_signal():
-                for number in range(count):
-                    await trio.sleep(interval if number else 0)
-                    times.append(await _round_trip(connection))
-                    if not quiet:
-                        print_line(f"Reply {number + 1}: {show_time(times[-1])}")
-            return {
+            report: dict[str, Any] = {}
+            try:
+                async with until_signal():
+                    for number in range(count):
+                        await trio.sleep(interval if number else 0)
+                        times.append(await _round_trip(connection))
+                        if not quiet:
+                            print_line(f"Reply {number + 1}: {show_time(times[-1])}")
+            except Explained as error:
+                report["error"] = error.reason
+            return report | {
                 "peer": connection.peer.name,
                 "address": address,
                 "encrypted": encrypted,
@@ -93,7 +100,7 @@ async def _round_trip(connection: Connection) -> float:
         return time.perf_counter() - began
     detail = f"{connection.peer.name} did not answer a ping within {ECHO_TIMEOUT:g} s"
     remedy = "See whether its process is hung or stopped, and then check the network."
-    raise Explained(Reason("peer_silent", detail, remedy))
+    raise Explained(peer_loss(connection) or Reason("peer_silent", detail, remedy))
 
 
 def no_echo() -> Explained:

@@ -63,6 +63,21 @@ def test_ping_waits_for_probing_even_through_a_smaller_mtu(run, fabric):
     assert all(word in output for word in ("[red]b", "sim2:1#", "mtu_reduced"))
 
 
+@pytest.mark.parametrize(("fault", "code"), [("cut", "peer_lost"), ("stall", "peer_silent")])
+def test_ping_keeps_its_results_when_answers_stop(run, fabric, monkeypatch, fault, code):
+    real, due = ping.send_ping, iter([False, False, True])
+
+    async def send_ping(connection):
+        if next(due):
+            for card in fabric.host("b").cards:
+                getattr(card, fault)()
+        await real(connection)
+
+    monkeypatch.setattr(ping, "send_ping", send_ping)
+    report = json.loads(run("ping b:1 --json", status=1).stdout)
+    assert (report["error"]["code"], report["latency"]["round_trips"]) == (code, 2)
+
+
 def test_only_bench_needs_the_peer_to_be_serve(run, fabric):
     fabric.answering = False
     assert "Reply 5" in run("ping b:1").stdout
