@@ -137,8 +137,8 @@ class _HostList:
             # To take it for hosts would print it, and send it to the name server.
             cure = f"{_SECRET_CURE} If it lists hosts, give it with --file."
             raise ConfigError(f"{place} may hold a secret. {cure}")
-        is_inventory = any(_SECTION.fullmatch(_uncommented(text, "hosts")) for text in lines)
-        section, heading, is_empty = "hosts" if is_inventory else None, None, True
+        section = "hosts" if _is_inventory(lines) else None
+        heading, is_empty = None, True
         for number, text in enumerate(lines, 1):
             where, line = f"{place}, line {number}", _uncommented(text, section)
             try:
@@ -247,6 +247,10 @@ def _uncommented(line: str, section: str | None) -> str:
     """A semicolon parts a spreadsheet's cells, but begins an inventory's comment."""
     comment = r"#|(?:^|\s);" if section else r"#|^\s*;(?!\S+$)|^sep=.$"
     return re.split(comment, line, maxsplit=1)[0].strip()
+
+
+def _is_inventory(lines: list[str]) -> bool:
+    return any(_SECTION.fullmatch(_uncommented(line, "hosts")) for line in lines if "[" in line)
 
 
 def _is_heading(line: str, *, is_first: bool) -> bool:
