@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..protocols.errors import Reason
 from .hostlist import Target
-from .rails import Row, is_fault, kind_of, reasons
+from .rails import Row, is_fault, kind_of, reasons, works
 from .visits import Visit
 
 _TOKEN = re.compile(r"[\w:.#/%-]*\w")
@@ -95,10 +95,6 @@ def compare(
     unchecked = [target.name for target in targets if target not in visits]
     recovered = [target.name for target in suspects if target not in odd]
     return Comparison(cards, hosts, causes, unchecked, recovered)
-
-
-def works(rail: Row) -> bool:
-    return rail["state"] in ("active", "standby")
 
 
 def show_cards(cards: Iterable[LocalCard]) -> str:

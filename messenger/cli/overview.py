@@ -11,9 +11,10 @@ from typing import Any
 from rich.text import Text
 
 from ..protocols.errors import Reason, printable
-from .comparison import Comparison, HostReport, LocalCard, show_cards, works
+from .comparison import Comparison, HostReport, LocalCard, show_cards
 from .hostlist import fold
 from .output import console, print_findings, print_line, print_table, print_wrapped
+from .rails import works
 
 _MAX_ROWS = 40  # past this, hosts that are alike share a row
 _MAX_NAMES = 24

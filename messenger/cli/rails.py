@@ -23,6 +23,7 @@ Row = Mapping[str, Any]
 """A `RailStatistics` as JSON has it."""
 
 HEADERS = ["Rail", "State", "Card", "VLAN", "Path"]
+WORKING = "active", "standby"
 _SETTLE_TIMEOUT = 20.0
 _CLOSE_GRACE = 3.0
 _HARMLESS = {
@@ -71,16 +72,20 @@ def _is_undecided(rail: RailStatistics) -> bool:
 
 def peer_loss(connection: Connection) -> Reason | None:
     """Why the peer is out of reach, if no rail works. The connection itself would wait for it."""
-    rails = connection.statistics().rails
-    if any(rail.state in ("active", "standby") for rail in rails):
+    rails = rows_of(connection)
+    if any(map(works, rails)):
         return None
-    codes = ", ".join(sorted({rail.reason.code for rail in rails if rail.reason}))
+    codes = ", ".join(sorted({reason.code for reason in reasons(rails)}))
     detail = f"every rail to {connection.peer.name} is down" + f" ({codes})" * bool(codes)
     return Reason("peer_lost", detail, "See whether it still runs, and its log. Then the network.")
 
 
 def rows_of(connection: Connection) -> list[dict[str, Any]]:
     return [asdict(rail) for rail in connection.statistics().rails]
+
+
+def works(rail: Row) -> bool:
+    return rail["state"] in WORKING
 
 
 def is_fault(reason: Reason) -> bool:

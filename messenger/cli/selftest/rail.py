@@ -10,6 +10,7 @@ from ..._api.messenger import Messenger
 from ..._statistics import RailStatistics
 from ...protocols.errors import Reason
 from ...protocols.paths import Path
+from ..rails import WORKING
 
 _STILL_PROBING = Reason("probe_timeout", "it is still being probed, or has stalled")
 
@@ -67,7 +68,7 @@ class ChosenRail:
 
     def fault(self) -> Reason | None:
         rail = self.statistics()
-        return None if rail.state in ("active", "standby") else rail.reason or _STILL_PROBING
+        return None if rail.state in WORKING else rail.reason or _STILL_PROBING
 
     def is_alone(self) -> bool:
         return all(other.fault() for other in self.others)
