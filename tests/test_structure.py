@@ -37,8 +37,9 @@ MAY_IMPORT = {
     "_driver": _COMMON | {"transports", "_runtime", "_bytes", "_pieces"},
     "_paths": _HOST | {"_runtime", "_driver"},
     "_api": _HOST | {"_bytes", "_pieces", "_runtime", "_driver", "_paths", "_admin"},
-    "rpc": _LAYER,
-    "dispatch": _LAYER,
+    "_typed": _LAYER,
+    "rpc": _LAYER | {"_typed"},
+    "dispatch": _LAYER | {"_typed"},
     "metrics": _LAYER,
     "testing": _HOST | {"_bytes", "_pieces", "_runtime", "_api"},
     "cli": _HOST | {"_runtime", "_admin", "_api", "rpc"},
@@ -91,7 +92,7 @@ def imports_past_an_interface(modules):
             inside = [each for each in OPAQUE if target.startswith(f"{each}.")]
             if inside and not name.startswith(inside[0]):
                 yield f"{name} imports {target}"
-            on_layer = folder(name) in ("rpc", "dispatch", "metrics")
+            on_layer = folder(name) in ("rpc", "dispatch", "metrics", "_typed")
             if on_layer and folder(target) == "_api" and target != "messenger._api.layer":
                 yield f"{name} imports {target}"
 

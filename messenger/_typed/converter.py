@@ -1,0 +1,47 @@
+"""What the layers use: one declared type, both ways."""
+
+from __future__ import annotations
+
+from typing import Any, final
+
+from .._errors import DecodeError, EncodeError
+from .build import build_form
+from .form import cause_of, within
+
+
+@final
+class Converter:
+    """Converts the values of one type to what the codec packs, and checks what it unpacks."""
+
+    def __init__(self, annotation: Any, label: str | None = None) -> None:
+        """`label` begins the path in an error. Raises `ConfigError` for what cannot be carried."""
+        self._form = build_form(annotation)
+        self.name = self._form.name
+        """The type, as it would be written."""
+        self.exact = self._form.exact
+        """A value of just this class needs no converting, either way."""
+        self._label = label or self.name
+
+    def dump(self, value: Any) -> Any:
+        """The result may share lists and buffers with `value`. Raises `EncodeError`."""
+        if type(value) is self.exact:
+            return value
+        try:
+            return self._form.dump(value)
+        except Exception as error:
+            mismatch = within(self._label, error)
+            raise EncodeError(f"{mismatch.path}: {mismatch.problem}") from cause_of(error)
+
+    def load(self, wire: Any) -> Any:
+        """Raises `DecodeError`."""
+        if type(wire) is self.exact:
+            return wire
+        try:
+            return self._form.load(wire)
+        except Exception as error:
+            mismatch = within(self._label, error)
+            raise DecodeError(f"{mismatch.path}: {mismatch.problem}") from cause_of(error)
+
+    def definitions(self) -> dict[str, str]:
+        """The fields or the values of each named type within it."""
+        return {form.name: text for form in self._form.reachable() if (text := form.definition())}

@@ -1,0 +1,258 @@
+"""The forms of classes with named fields. Unknown fields are dropped, and missing ones default."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NotRequired, Required, get_origin
+
+import msgspec
+from msgspec import UNSET
+
+from .._errors import ConfigError
+from .form import Build, Form, Mismatch, at_key, cause_of, within
+from .hints import field_hints
+from .scalars import LiteralForm
+
+
+class RecordField:
+    """One field: its `name` in Python, and its `key` on the wire."""
+
+    def __init__(self, name: str, key: str, form: Form, is_required: bool) -> None:
+        self.name, self.key, self.form, self.is_required = name, key, form, is_required
+        self.exact = form.exact
+
+
+Declared = Iterator[tuple[str, str, Any, bool]]
+"""Each field's name, key and type, and whether it is required."""
+
+
+class RecordForm(Form):
+    """A map of its fields."""
+
+    def __init__(self, hint: Any) -> None:
+        self.cls: Any = get_origin(hint) or hint
+        super().__init__(hint, (self.cls,), (dict,))
+        self.fields: list[RecordField] = []
+        self.is_record = True
+
+    def declared(self) -> Declared:
+        raise NotImplementedError
+
+    def make(self, values: dict[str, Any]) -> Any:
+        return self.cls(**values)
+
+    def link(self, build: Build) -> None:
+        for name, key, hint, is_required in self.declared():
+            try:
+                form = build(hint)
+            except ConfigError as error:
+                raise ConfigError(f"{self.name}.{name}: {error}") from error.__cause__
+            self.fields.append(RecordField(name, key, form, is_required))
+            self.parts.append(form)
+
+    def dump(self, value: Any) -> Any:
+        if not isinstance(value, self.cls):
+            return super().dump(value)
+        wire = {}
+        for field in self.fields:
+            try:
+                item = getattr(value, field.name)
+                if type(item) is field.exact:
+                    wire[field.key] = item
+                elif item is not UNSET:
+                    wire[field.key] = field.form.dump(item)
+            except Exception as error:
+                raise within(f".{field.name}", error) from cause_of(error)
+        return wire
+
+    def load(self, wire: Any) -> Any:
+        if self.is_whole:
+            return Form.load(self, wire)
+        return self.make(self.load_fields(wire))
+
+    def load_fields(self, wire: Any) -> dict[str, Any]:
+        if type(wire) is not dict:
+            raise self.unexpected(wire)
+        values = {}
+        for field in self.fields:
+            if field.key in wire:
+                item = wire[field.key]
+                try:
+                    values[field.name] = (
+                        item if type(item) is field.exact else field.form.load(item)
+                    )
+                except Exception as error:
+                    raise within(f".{field.key}", error) from cause_of(error)
+            elif field.is_required:
+                raise Mismatch(f"object missing required field `{field.key}`")
+        return values
+
+    def holds(self, value: Any) -> bool:
+        if not isinstance(value, self.cls):
+            return False
+        is_generic = self.hint is not self.cls  # then only its fields tell Box[int] from Box[str]
+        return not is_generic or all(f.form.holds(getattr(value, f.name)) for f in self.fields)
+
+    def likeness(self, wire: Any) -> int:
+        """One for each field that it has, but a tag outweighs them all."""
+        score = 1
+        for field in self.fields:
+            if field.key not in wire:
+                if field.is_required:
+                    return -1
+            elif not isinstance(field.form, LiteralForm):
+                score += 1
+            elif field.form.likeness(wire[field.key]) < 0:
+                return -1
+            else:
+                score += 1 << 16
+        return score
+
+    def definition(self) -> str:
+        fields = [f"{f.key}: {f.form.name}{'' if f.is_required else ' = ...'}" for f in self.fields]
+        return ("{{{}}}" if dict in self.kinds else "[{}]").format(", ".join(fields))
+
+    def by_key(self, wire: Any) -> dict[str, Any]:
+        """The map for a record that travels as an array."""
+        if type(wire) is not list and type(wire) is not tuple:
+            raise self.unexpected(wire)
+        return {field.key: item for field, item in zip(self.fields, wire, strict=False)}
+
+
+class DataclassForm(RecordForm):
+    def declared(self) -> Declared:
+        hints = field_hints(self.hint)
+        if any(isinstance(each, dataclasses.InitVar) for each in hints.values()):
+            raise ConfigError(f"{self.name} has an InitVar, which it does not keep. Use a field.")
+        for field in dataclasses.fields(self.cls):
+            is_required = field.default is field.default_factory is dataclasses.MISSING
+            yield field.name, field.name, hints[field.name], is_required
+
+    def make(self, values: dict[str, Any]) -> Any:
+        """As msgspec does, without `__init__`, which need not take every field."""
+        value = object.__new__(self.cls)
+        if len(values) < len(self.fields):
+            for field in dataclasses.fields(self.cls):
+                if field.name not in values:
+                    factory = field.default_factory
+                    is_made = factory is not dataclasses.MISSING
+                    values[field.name] = factory() if is_made else field.default  # type: ignore[operator]
+        for name, item in values.items():
+            object.__setattr__(value, name, item)
+        if hasattr(value, "__post_init__"):
+            value.__post_init__()
+        return value
+
+
+class TypedDictForm(RecordForm):
+    def __init__(self, hint: Any) -> None:
+        super().__init__(hint)
+        self.classes = (dict,)
+
+    def declared(self) -> Declared:
+        for name, hint in field_hints(self.hint).items():
+            # `__required_keys__` misses a qualifier that is in a string.
+            qualifier = get_origin(hint.__origin__ if get_origin(hint) is Annotated else hint)
+            by_default = name in self.cls.__required_keys__ and qualifier is not NotRequired
+            yield name, name, hint, by_default or qualifier is Required
+
+    def dump(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return Form.dump(self, value)
+        wire = {}
+        for field in self.fields:
+            if field.key in value:
+                try:
+                    wire[field.key] = field.form.dump(value[field.key])
+                except Exception as error:
+                    raise within(f".{field.key}", error) from cause_of(error)
+        return wire
+
+    def holds(self, value: Any) -> bool:
+        if not isinstance(value, dict) or not value.keys() <= {each.key for each in self.fields}:
+            return False
+        return all(
+            each.form.holds(value[each.key]) if each.key in value else not each.is_required
+            for each in self.fields
+        )
+
+
+class NamedTupleForm(RecordForm):
+    """An array of its fields."""
+
+    def __init__(self, hint: Any) -> None:
+        super().__init__(hint)
+        self.kinds, self.other_kinds = (list,), (tuple,)
+        self.is_native = False  # msgspec refuses an added field
+
+    def declared(self) -> Declared:
+        hints = field_hints(self.hint)
+        for name, each in inspect.signature(self.cls).parameters.items():
+            yield name, name, hints.get(name, Any), each.default is each.empty
+
+    def dump(self, value: Any) -> Any:
+        wire = super().dump(value)
+        return tuple(wire.values()) if isinstance(value, self.cls) else wire
+
+    def load(self, wire: Any) -> Any:
+        return super().load(wire if type(wire) is dict else self.by_key(wire))
+
+    def likeness(self, wire: Any) -> int:
+        return 0
+
+
+class StructForm(RecordForm):
+    """A `msgspec.Struct`, with its tag, its renamed fields, and as an array if it says so."""
+
+    def __init__(self, hint: Any) -> None:
+        super().__init__(hint)
+        self._config = self.cls.__struct_config__
+        self.is_evident = self._config.tag is not None
+        if self._config.array_like:
+            self.kinds, self.other_kinds = (list,), (tuple,)
+
+    def declared(self) -> Declared:
+        if self.is_evident:
+            yield _TAG, self._config.tag_field, Literal[self._config.tag], self._config.array_like
+        hints = field_hints(self.hint)
+        names, defaults = self.cls.__struct_fields__, self.cls.__struct_defaults__
+        defaults = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
+        keys = self.cls.__struct_encode_fields__
+        for name, key, default in zip(names, keys, defaults, strict=True):
+            yield name, key, hints[name], default is msgspec.NODEFAULT
+
+    def link(self, build: Build) -> None:
+        super().link(build)
+        if self.is_evident:
+            self.fields[0].form = _TagForm(self.fields[0].form.hint)
+
+    def dump(self, value: Any) -> Any:
+        wire = super().dump(value)
+        if not self._config.array_like or not isinstance(value, self.cls):
+            return wire
+        if len(wire) < len(self.fields):
+            raise Mismatch("a field of an array_like struct is UNSET")
+        return tuple(wire.values())
+
+    def load_fields(self, wire: Any) -> dict[str, Any]:
+        values = super().load_fields(self.by_key(wire) if self._config.array_like else wire)
+        if self._config.forbid_unknown_fields and len(wire) > len(values):
+            known = {field.key for field in self.fields}
+            keys = [len(values)] if self._config.array_like else wire
+            raise Mismatch("unknown field", at_key(next(key for key in keys if key not in known)))
+        values.pop(_TAG, None)
+        return values
+
+    def likeness(self, wire: Any) -> int:
+        return super().likeness(self.by_key(wire) if self._config.array_like else wire)
+
+
+_TAG = "__struct_config__"
+"""The attribute in which a struct keeps its tag."""
+
+
+class _TagForm(LiteralForm):
+    def dump(self, value: Any) -> Any:
+        return getattr(value, "tag", value)
