@@ -11,7 +11,7 @@ from decimal import Decimal
 from enum import Enum
 from functools import partial
 from types import NoneType
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 from uuid import UUID
 
 import msgspec
@@ -20,7 +20,7 @@ from .._api.layer import RemoteRegion
 from .._errors import ConfigError
 from .containers import MAPPINGS, SEQUENCES, DictForm, SequenceForm, TupleForm
 from .form import BUFFERS, Form
-from .hints import members_of, name_of, unwrap
+from .hints import annotate, members_of, name_of, unwrap
 from .records import DataclassForm, NamedTupleForm, StructForm, TypedDictForm
 from .scalars import (
     AnyForm,
@@ -100,7 +100,7 @@ class _Builder:
         foreign = [] if self._in_model or "pydantic" in libraries else _translate(metadata)
         if metas or foreign:
             try:
-                checked = Annotated[form.classes[0], *metas, *foreign]  # type: ignore[valid-type]
+                checked = annotate(form.classes[0], [*metas, *foreign])
                 msgspec.msgpack.Decoder(checked)
             except TypeError as error:
                 raise ConfigError(f"cannot constrain {form.name} so: {error}") from None

@@ -29,8 +29,7 @@ class Converter:
         try:
             return self._form.dump(value)
         except Exception as error:
-            mismatch = within(self._label, error)
-            raise EncodeError(f"{mismatch.path}: {mismatch.problem}") from cause_of(error)
+            raise EncodeError(str(within(self._label, error))) from cause_of(error)
 
     def load(self, wire: Any) -> Any:
         """Raises `DecodeError`."""
@@ -39,8 +38,7 @@ class Converter:
         try:
             return self._form.load(wire)
         except Exception as error:
-            mismatch = within(self._label, error)
-            raise DecodeError(f"{mismatch.path}: {mismatch.problem}") from cause_of(error)
+            raise DecodeError(str(within(self._label, error))) from cause_of(error)
 
     def definitions(self) -> dict[str, str]:
         """The fields or the values of each named type within it."""

@@ -14,7 +14,7 @@ from .hints import name_of
 
 BUFFERS = (bytes, bytearray, memoryview)
 _PACKABLE = (NoneType, int, float, str, list, tuple, dict, *BUFFERS)
-_MAX_PROBLEM = 300  # it may quote a peer's value
+_MAX_TEXT = 300  # a problem may quote a peer's value, and a path be as deep as one
 
 Build = Callable[[Any], "Form"]
 
@@ -23,7 +23,13 @@ class Mismatch(Exception):
     """A value that does not fit. Each form that it passes on the way out adds to its path."""
 
     def __init__(self, problem: str, path: str = "") -> None:
-        self.problem, self.path = problem[:_MAX_PROBLEM], path
+        self.problem, self.path = problem[:_MAX_TEXT], path
+
+    def __str__(self) -> str:
+        path, half = self.path, _MAX_TEXT // 2
+        if len(path) > _MAX_TEXT:
+            path = f"{path[:half]} ... {path[-half:]}"
+        return f"{path}: {self.problem}"
 
 
 def within(step: str, error: Exception) -> Mismatch:
@@ -36,7 +42,7 @@ def within(step: str, error: Exception) -> Mismatch:
         if place.startswith("key"):
             problem += ", as a key"
         path = place.partition("$")[2].removesuffix("`")
-        return Mismatch(problem[:1].lower() + problem[1:], step + path[:_MAX_PROBLEM])
+        return Mismatch(problem[:1].lower() + problem[1:], step + path)
     return Mismatch(f"{type(error).__name__}: {error}", step)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import typing
+from collections.abc import Sequence
 from enum import Enum
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NewType, TypeVar, get_args, get_origin
@@ -126,7 +127,8 @@ def members_of(hint: Any) -> list[Any]:
     if get_origin(bare) not in UNIONS:
         return [hint if metadata else bare]
     members = [member for each in get_args(bare) for member in members_of(each)]
-    return [
-        Annotated[each, *metadata] if metadata and each is not NoneType else each
-        for each in members
-    ]
+    return [each if each is NoneType else annotate(each, metadata) for each in members]
+
+
+def annotate(hint: Any, metadata: Sequence[Any]) -> Any:
+    return Annotated[hint, *metadata] if metadata else hint

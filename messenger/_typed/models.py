@@ -7,7 +7,8 @@ too, and then pydantic validates the whole. A field that only pydantic understan
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from functools import partial
+from typing import Any
 
 import msgspec
 import pydantic
@@ -15,7 +16,7 @@ import pydantic_core
 
 from .._errors import ConfigError
 from .form import BUFFERS, Build, Mismatch, at_key, cause_of, within
-from .hints import name_of
+from .hints import annotate, name_of
 from .records import RecordField, RecordForm
 from .scalars import AnyForm
 
@@ -83,11 +84,11 @@ class ModelForm(RecordForm):
         else:
             pydantic.dataclasses.rebuild_dataclass(self.cls, raise_errors=False)
         if not self.cls.__pydantic_complete__:
-            raise ConfigError(f"{self.name} names a type that is not defined. Define it, first.")
+            raise ConfigError(f"{self.name} names a type that is not defined. Define it first.")
         serializers = self.cls.__pydantic_decorators__.field_serializers.values()
         recoded = {name for each in serializers for name in each.info.fields}
         for name, info in self.cls.__pydantic_fields__.items():
-            hint = Annotated[info.annotation, *info.metadata] if info.metadata else info.annotation
+            hint = annotate(info.annotation, info.metadata)
             try:
                 form = None if recoded & {name, "*"} else build(hint)
             except ConfigError:
@@ -119,10 +120,10 @@ class ModelForm(RecordForm):
         return extra | wire if extra else wire
 
     def _dump_opaque(self, value: Any) -> Any:
-        dumped = self.cls.__pydantic_serializer__.to_python(
-            value, include=self._opaque, by_alias=False, round_trip=True
-        )
-        return {"root": dumped} if isinstance(value, pydantic.RootModel) else dumped
+        dump = partial(self.cls.__pydantic_serializer__.to_python, by_alias=False, round_trip=True)
+        if isinstance(value, pydantic.RootModel):
+            return {"root": dump(value)}
+        return dump(value, include=self._opaque)
 
     def load(self, wire: Any) -> Any:
         if type(wire) is not dict:
@@ -143,10 +144,11 @@ class RootModelForm(ModelForm):
     """A `RootModel`, which travels as its root."""
 
     def link(self, build: Build) -> None:
+        self.is_record = False
+        self.kinds = (dict, list, str, bytes, int, float, bool)  # as far as its own root can know
         super().link(build)
         root = self.parts[0]
-        self.kinds, self.other_kinds = root.kinds or (dict, list, str), root.other_kinds
-        self.is_record = False
+        self.kinds, self.other_kinds = root.kinds or self.kinds, root.other_kinds
 
     def dump(self, value: Any) -> Any:
         wire = super().dump(value)

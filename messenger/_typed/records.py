@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import reprlib
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, NotRequired, Required, get_origin
+from itertools import chain, count
+from typing import Annotated, Any, NotRequired, Required, get_origin
 
 import msgspec
 from msgspec import UNSET
@@ -23,6 +25,8 @@ class RecordField:
         self.name, self.key, self.form, self.is_required = name, key, form, is_required
         self.exact = form.exact
 
+
+_TAGGED = 1 << 16
 
 Declared = Iterator[tuple[str, str, Any, bool]]
 """Each field's name, key and type, and whether it is required."""
@@ -107,18 +111,15 @@ class RecordForm(Form):
             elif field.form.likeness(wire[field.key]) < 0:
                 return -1
             else:
-                score += 1 << 16
+                score += _TAGGED
         return score
 
     def definition(self) -> str:
-        fields = [f"{f.key}: {f.form.name}{'' if f.is_required else ' = ...'}" for f in self.fields]
-        return ("{{{}}}" if dict in self.kinds else "[{}]").format(", ".join(fields))
+        fields = ", ".join(self.describe_fields())
+        return f"{{{fields}}}" if dict in self.kinds else f"[{fields}]"
 
-    def by_key(self, wire: Any) -> dict[str, Any]:
-        """The map for a record that travels as an array."""
-        if type(wire) is not list and type(wire) is not tuple:
-            raise self.unexpected(wire)
-        return {field.key: item for field, item in zip(self.fields, wire, strict=False)}
+    def describe_fields(self) -> list[str]:
+        return [f"{f.key}: {f.form.name}{'' if f.is_required else ' = ...'}" for f in self.fields]
 
 
 class DataclassForm(RecordForm):
@@ -197,7 +198,9 @@ class NamedTupleForm(RecordForm):
         return tuple(wire.values()) if isinstance(value, self.cls) else wire
 
     def load(self, wire: Any) -> Any:
-        return super().load(wire if type(wire) is dict else self.by_key(wire))
+        if type(wire) is list or type(wire) is tuple:
+            wire = {field.key: item for field, item in zip(self.fields, wire, strict=False)}
+        return super().load(wire)
 
     def likeness(self, wire: Any) -> int:
         return 0
@@ -208,14 +211,14 @@ class StructForm(RecordForm):
 
     def __init__(self, hint: Any) -> None:
         super().__init__(hint)
-        self._config = self.cls.__struct_config__
-        self.is_evident = self._config.tag is not None
-        if self._config.array_like:
+        self._config = config = self.cls.__struct_config__
+        self._tag = {} if config.tag is None else {config.tag_field: config.tag}
+        self._keys = [*self._tag, *self.cls.__struct_encode_fields__]
+        self.is_evident = bool(self._tag)
+        if config.array_like:
             self.kinds, self.other_kinds = (list,), (tuple,)
 
     def declared(self) -> Declared:
-        if self.is_evident:
-            yield _TAG, self._config.tag_field, Literal[self._config.tag], self._config.array_like
         hints = field_hints(self.hint)
         names, defaults = self.cls.__struct_fields__, self.cls.__struct_defaults__
         defaults = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
@@ -223,36 +226,38 @@ class StructForm(RecordForm):
         for name, key, default in zip(names, keys, defaults, strict=True):
             yield name, key, hints[name], default is msgspec.NODEFAULT
 
-    def link(self, build: Build) -> None:
-        super().link(build)
-        if self.is_evident:
-            self.fields[0].form = _TagForm(self.fields[0].form.hint)
-
     def dump(self, value: Any) -> Any:
         wire = super().dump(value)
-        if not self._config.array_like or not isinstance(value, self.cls):
+        if not isinstance(value, self.cls):
             return wire
-        if len(wire) < len(self.fields):
+        wire = self._tag | wire if self._tag else wire
+        if not self._config.array_like:
+            return wire
+        if len(wire) < len(self._keys):
             raise Mismatch("a field of an array_like struct is UNSET")
         return tuple(wire.values())
 
     def load_fields(self, wire: Any) -> dict[str, Any]:
-        values = super().load_fields(self.by_key(wire) if self._config.array_like else wire)
-        if self._config.forbid_unknown_fields and len(wire) > len(values):
-            known = {field.key for field in self.fields}
-            keys = [len(values)] if self._config.array_like else wire
-            raise Mismatch("unknown field", at_key(next(key for key in keys if key not in known)))
-        values.pop(_TAG, None)
+        if self._config.array_like:
+            if type(wire) is not list and type(wire) is not tuple:
+                raise self.unexpected(wire)
+            wire = self._by_key(wire)
+        values = super().load_fields(wire)
+        for key, tag in self._tag.items():
+            if wire.get(key, tag) != tag:
+                raise Mismatch(f"expected {tag!r}, got {reprlib.repr(wire[key])}", f".{key}")
+        if self._config.forbid_unknown_fields and (unknown := wire.keys() - self._keys):
+            raise Mismatch("unknown field", at_key(unknown.pop()))
         return values
 
+    def _by_key(self, wire: Any) -> dict[Any, Any]:
+        return dict(zip(chain(self._keys, count(len(self._keys))), wire, strict=False))
+
     def likeness(self, wire: Any) -> int:
-        return super().likeness(self.by_key(wire) if self._config.array_like else wire)
+        wire = self._by_key(wire) if self._config.array_like else wire
+        for key, tag in self._tag.items():
+            return _TAGGED + max(super().likeness(wire), 0) if wire.get(key) == tag else -1
+        return super().likeness(wire)
 
-
-_TAG = "__struct_config__"
-"""The attribute in which a struct keeps its tag."""
-
-
-class _TagForm(LiteralForm):
-    def dump(self, value: Any) -> Any:
-        return getattr(value, "tag", value)
+    def describe_fields(self) -> list[str]:
+        return [f"{key}: {tag!r}" for key, tag in self._tag.items()] + super().describe_fields()

@@ -34,6 +34,11 @@ class PlainForm(Form):
         self.exact, self.is_evident = cls, True
         self.other_kinds = (int,) if cls is float else ()
 
+    def dump(self, value: Any) -> Any:
+        wire = super().dump(value)
+        # In a union, an int could be taken for another member.
+        return float(wire) if self.exact is float and type(wire) is int else wire
+
 
 class HandleForm(PlainForm):
     """A `RemoteRegion`, which the codec carries itself."""

@@ -80,6 +80,8 @@ class UnionForm(Form):
         for member in *nearest, *self.parts:
             if member.holds(value):
                 return member
+        if type(value) is int and float in self._by_class:
+            return self._by_class[float][0]
         # A member may take more than it holds, as a list does a tuple, or say what is wrong.
         others = [each for each in self.parts if each.exact is not NoneType]
         return nearest[0] if nearest else others[0] if len(others) == 1 else None
@@ -115,8 +117,7 @@ class UnionForm(Form):
             except Exception as error:
                 if len(members) == 1:
                     raise
-                mismatch = within(member.name, error)
-                problems.append(f"{mismatch.path}: {mismatch.problem}")
+                problems.append(str(within(member.name, error)))
             if member in self._recursive:
                 break  # to try again at every level of a deep value would take exponential time
         raise Mismatch(f"expected `{self.name}` ({'; '.join(problems)})")

@@ -108,7 +108,7 @@ def methods_of(interface: Any) -> dict[str, TypedMethod]:
     """The public methods of a class, or of one such as `Store[Item]`. Do not change the result."""
     if not isinstance(get_origin(interface) or interface, type):
         raise ConfigError(
-            f"an interface is a class, not a {type(interface).__name__}. "
+            f"an interface is a class, not an instance of {type(interface).__name__}. "
             "Give a Protocol that declares the methods."
         )
     return _methods_of(interface)

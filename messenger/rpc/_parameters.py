@@ -47,7 +47,7 @@ class ParameterTable:
         self._all = self._most if self._most == len(self._fixed) else -1
 
     def dump(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Only what the caller gave, so that a server need not know a parameter that is left out."""
+        """Only what the caller gave, so that a server need not know of what is left out."""
         converters = self._positional
         if kwargs or not self._least <= len(args) <= self._most:
             converters = self._bind(len(args), kwargs, EncodeError)
