@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, final
+from typing import Any
 
 from .._errors import DecodeError, EncodeError
 from .build import build_form
 from .form import cause_of, within
 
 
-@final
 class Converter:
     """Converts the values of one type to what the codec packs, and checks what it unpacks."""
 

@@ -15,9 +15,10 @@ import pydantic
 import pydantic_core
 
 from .._errors import ConfigError
+from .fields import RecordField
 from .form import BUFFERS, Build, Mismatch, at_key, cause_of, within
 from .hints import annotate, name_of
-from .records import RecordField, RecordForm
+from .records import RecordForm
 from .scalars import AnyForm
 
 # Metadata with which a field's input differs from its value.
@@ -132,7 +133,7 @@ class ModelForm(RecordForm):
         known = set(self._keys.values())
         wire = {key if key in known else self._keys.get(key, key): wire[key] for key in wire}
         others = {key: item for key, item in wire.items() if key not in known}
-        return self.make(others | self.load_fields(wire))
+        return self.make(others | self.read(wire))
 
     def make(self, values: Any) -> Any:
         # Strictness has been seen to, but for opaque fields, which come as text.

@@ -10,21 +10,12 @@ from itertools import chain, count
 from typing import Annotated, Any, NotRequired, Required, get_origin
 
 import msgspec
-from msgspec import UNSET
 
 from .._errors import ConfigError
+from .fields import RecordField, dump_fields, instantiate, load_fields
 from .form import Build, Form, Mismatch, at_key, cause_of, within
 from .hints import field_hints
 from .scalars import LiteralForm
-
-
-class RecordField:
-    """One field: its `name` in Python, and its `key` on the wire."""
-
-    def __init__(self, name: str, key: str, form: Form, is_required: bool) -> None:
-        self.name, self.key, self.form, self.is_required = name, key, form, is_required
-        self.exact = form.exact
-
 
 _TAGGED = 1 << 16
 
@@ -59,39 +50,18 @@ class RecordForm(Form):
     def dump(self, value: Any) -> Any:
         if not isinstance(value, self.cls):
             return super().dump(value)
-        wire = {}
-        for field in self.fields:
-            try:
-                item = getattr(value, field.name)
-                if type(item) is field.exact:
-                    wire[field.key] = item
-                elif item is not UNSET:
-                    wire[field.key] = field.form.dump(item)
-            except Exception as error:
-                raise within(f".{field.name}", error) from cause_of(error)
-        return wire
+        return dump_fields(self.fields, value)
 
     def load(self, wire: Any) -> Any:
         if self.is_whole:
             return Form.load(self, wire)
-        return self.make(self.load_fields(wire))
+        return self.make(self.read(wire))
 
-    def load_fields(self, wire: Any) -> dict[str, Any]:
+    def read(self, wire: Any) -> dict[str, Any]:
+        """Its fields' values, by name."""
         if type(wire) is not dict:
             raise self.unexpected(wire)
-        values = {}
-        for field in self.fields:
-            if field.key in wire:
-                item = wire[field.key]
-                try:
-                    values[field.name] = (
-                        item if type(item) is field.exact else field.form.load(item)
-                    )
-                except Exception as error:
-                    raise within(f".{field.key}", error) from cause_of(error)
-            elif field.is_required:
-                raise Mismatch(f"object missing required field `{field.key}`")
-        return values
+        return load_fields(self.fields, wire)
 
     def holds(self, value: Any) -> bool:
         if not isinstance(value, self.cls):
@@ -123,6 +93,11 @@ class RecordForm(Form):
 
 
 class DataclassForm(RecordForm):
+    def __init__(self, hint: Any) -> None:
+        super().__init__(hint)
+        self._guards_attributes = self.cls.__setattr__ is not object.__setattr__
+        self._post_init = getattr(self.cls, "__post_init__", None)
+
     def declared(self) -> Declared:
         hints = field_hints(self.hint)
         if any(isinstance(each, dataclasses.InitVar) for each in hints.values()):
@@ -131,20 +106,29 @@ class DataclassForm(RecordForm):
             is_required = field.default is field.default_factory is dataclasses.MISSING
             yield field.name, field.name, hints[field.name], is_required
 
-    def make(self, values: dict[str, Any]) -> Any:
-        """As msgspec does, without `__init__`, which need not take every field."""
-        value = object.__new__(self.cls)
+    def prepare(self) -> None:
+        # To enter msgspec takes longer than to check fields that need no converting.
+        if not all(field.exact for field in self.fields):
+            super().prepare()
+
+    def load(self, wire: Any) -> Any:
+        if self.is_whole:
+            return Form.load(self, wire)
+        if type(wire) is not dict:
+            raise self.unexpected(wire)
+        values = load_fields(self.fields, wire)
         if len(values) < len(self.fields):
-            for field in dataclasses.fields(self.cls):
-                if field.name not in values:
-                    factory = field.default_factory
-                    is_made = factory is not dataclasses.MISSING
-                    values[field.name] = factory() if is_made else field.default  # type: ignore[operator]
-        for name, item in values.items():
-            object.__setattr__(value, name, item)
-        if hasattr(value, "__post_init__"):
-            value.__post_init__()
+            fields = dataclasses.fields(self.cls)
+            values = {f.name: values[f.name] if f.name in values else _default(f) for f in fields}
+        value = instantiate(self.cls, values, self._guards_attributes)
+        if self._post_init:
+            self._post_init(value)
         return value
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    factory = field.default_factory
+    return field.default if factory is dataclasses.MISSING else factory()
 
 
 class TypedDictForm(RecordForm):
@@ -237,12 +221,12 @@ class StructForm(RecordForm):
             raise Mismatch("a field of an array_like struct is UNSET")
         return tuple(wire.values())
 
-    def load_fields(self, wire: Any) -> dict[str, Any]:
+    def read(self, wire: Any) -> dict[str, Any]:
         if self._config.array_like:
             if type(wire) is not list and type(wire) is not tuple:
                 raise self.unexpected(wire)
             wire = self._by_key(wire)
-        values = super().load_fields(wire)
+        values = super().read(wire)
         for key, tag in self._tag.items():
             if wire.get(key, tag) != tag:
                 raise Mismatch(f"expected {tag!r}, got {reprlib.repr(wire[key])}", f".{key}")

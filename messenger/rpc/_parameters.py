@@ -7,7 +7,7 @@ from inspect import Parameter
 from typing import Any
 
 from .._errors import ConfigError, DecodeError, EncodeError
-from .._typed import Converter
+from .._typed.converter import Converter
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -54,8 +54,7 @@ class ParameterTable:
             kwargs = {name: self._named(name).dump(value) for name, value in kwargs.items()}
         wire: list[Any] = []
         for value in args:
-            converter = converters[len(wire)]
-            wire.append(value if type(value) is converter.exact else converter.dump(value))
+            wire.append(converters[len(wire)].dump(value))
         return wire, kwargs
 
     def load(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -64,8 +63,7 @@ class ParameterTable:
         converters = self._positional if is_complete else self._bind(len(args), kwargs, DecodeError)
         values: list[Any] = []
         for wire in args:
-            converter = converters[len(values)]
-            values.append(wire if type(wire) is converter.exact else converter.load(wire))
+            values.append(converters[len(values)].load(wire))
         return (values, kwargs) if is_complete else self._complete(values, kwargs)
 
     def _complete(self, args: list[Any], wires: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
