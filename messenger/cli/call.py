@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import json
+import re
+import textwrap
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,13 +16,15 @@ import trio
 from .. import rpc
 from .._config.units import seconds
 from .._errors import Explained
-from ..protocols.errors import ProtocolError, Reason
+from ..protocols.errors import ProtocolError, Reason, printable
 from ..protocols.rpc import LIST_METHODS
 from . import options
-from .output import print_json, print_line
+from .output import console, print_json, print_line
 from .running import run
 
 _BYTES = "$base64"
+_GLUE = "\N{NO-BREAK SPACE}"  # `printable` leaves none of a peer's
+_MAX_TEXT = 10_000
 
 
 @click.command()
@@ -116,9 +120,27 @@ def _print_methods(methods: object, as_json: bool) -> None:
     if as_json:
         print_json(_to_json(methods))
         return
+    types: dict[object, object] = {}
     for name, about in methods.items():
-        print_line(f"{name}{about.get('signature')}{'  (stream)' * bool(about.get('stream'))}")
+        marks = ", ".join(mark for mark in ("stream", "idempotent") if about.get(mark))
+        _print_folded(f"{name}{about.get('signature')}{f'  ({marks})' if marks else ''}")
         if about.get("summary"):
-            print_line(f"    {about['summary']}", "dim")
+            _print_folded(str(about["summary"]), "dim", 4, 4)
+        if isinstance(about.get("types"), dict):  # only a typed method has them
+            types |= about["types"]
+    if types:
+        print_line()
+    for name, text in types.items():
+        _print_folded(f"{name} = {text}")
     if not methods:
         print_line("The service has no methods.")
+
+
+def _print_folded(text: str, style: str = "", indent: int = 0, hanging: int = 8) -> None:
+    """Later lines hang, and no line ends between a name and its type."""
+    text = re.sub(r"(?<=:) | (?==)|(?<==) ", _GLUE, printable(text, _MAX_TEXT))
+    width = max(console().width, 20)
+    for line in textwrap.wrap(
+        text, width, initial_indent=" " * indent, subsequent_indent=" " * hanging
+    ):
+        print_line(line.replace(_GLUE, " "), style)
