@@ -46,6 +46,7 @@ from .test_values import NEW, crossed
 T = TypeVar("T")
 Name = NewType("Name", str)
 Positive = Annotated[int, Meta(gt=0)]
+Nest = TypeAliasType("Nest", "UUID | list[Nest] | dict[str, Nest]")
 ID = UUID(int=7)
 NOON = dt.datetime(2026, 1, 2, 12, 0, 0, 5)
 ROW = np.arange(3, dtype=np.float32)
@@ -209,6 +210,7 @@ VALUES = [
     (Literal["a", 1, None], 1),
     (Literal[Colour.RED, b"a"], Colour.RED),
     (Name, "a"),
+    (Nest, [ID, {"a": [[ID]]}]),
     (TypeAliasType("Pair", tuple[T, T], type_params=(T,))[UUID], (ID, ID)),
     (Positive | None, 1),
     (Annotated[int, {"unhashable": []}], 1),

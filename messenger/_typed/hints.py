@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import typing
 from collections.abc import Sequence
 from enum import Enum
-from types import NoneType, UnionType
+from types import NoneType, SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, NewType, TypeVar, get_args, get_origin
 
 from .._errors import ConfigError
@@ -20,6 +21,26 @@ Variables = dict[Any, Any]
 
 def _is_alias(hint: Any) -> bool:
     return type(hint).__name__ == "TypeAliasType"  # typing's, or typing_extensions'
+
+
+def _value_of(alias: Any) -> Any:
+    """Before Python 3.12, an alias that holds itself has to say so in a string."""
+    holder = SimpleNamespace(
+        __annotations__={"value": alias.__value__}, __qualname__=alias.__name__
+    )
+    module = getattr(sys.modules.get(alias.__module__), "__dict__", {})
+    names = {each.__name__: each for each in (alias, *alias.__type_params__)}
+    return _evaluate(holder, module | names)["value"]
+
+
+def _evaluate(target: Any, names: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(target, localns=names, include_extras=True)
+    except Exception as error:  # an annotation is any expression
+        raise ConfigError(
+            f"cannot resolve the annotations of {target.__qualname__}: {error}. Define or import "
+            "each type at the top of its module, and not under TYPE_CHECKING."
+        ) from error
 
 
 def unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -36,10 +57,10 @@ def unwrap(hint: Any) -> tuple[Any, tuple[Any, ...]]:
         elif isinstance(hint, TypeVar):
             hint = hint.__bound__ or Any
         elif _is_alias(hint):
-            hint = hint.__value__
+            hint = _value_of(hint)
         elif _is_alias(origin):
             variables = dict(zip(origin.__type_params__, get_args(hint), strict=False))
-            hint = _substitute(origin.__value__, variables)
+            hint = _substitute(_value_of(origin), variables)
         else:
             return NoneType if hint is None else hint, metadata
 
@@ -68,14 +89,7 @@ def resolve_hints(target: Any, owner: type, variables: Variables) -> dict[str, A
     """The annotations of a class or of one of its methods, with no strings left in them."""
     names = {name: each for name, each in vars(owner).items() if isinstance(each, type)}
     names |= {each.__name__: each for each in (owner, *getattr(owner, "__type_params__", ()))}
-    try:
-        hints = typing.get_type_hints(target, localns=names, include_extras=True)
-    except Exception as error:  # an annotation is any expression
-        raise ConfigError(
-            f"cannot resolve the annotations of {target.__qualname__}: {error}. Define or import "
-            "each type at the top of its module, and not under TYPE_CHECKING."
-        ) from error
-    return {name: _substitute(hint, variables) for name, hint in hints.items()}
+    return {name: _substitute(hint, variables) for name, hint in _evaluate(target, names).items()}
 
 
 def field_hints(hint: Any) -> dict[str, Any]:
@@ -92,15 +106,17 @@ def field_hints(hint: Any) -> dict[str, Any]:
     return hints
 
 
-def name_of(hint: Any) -> str:
-    """As it would be written, without modules or metadata."""
-    if _is_alias(hint):
-        is_recursive = hint.__name__ in repr(hint.__value__)
-        return hint.__name__ if is_recursive else name_of(hint.__value__)
+def name_of(hint: Any, aliases: tuple[Any, ...] = ()) -> str:
+    """As it would be written, without modules or metadata. `aliases` are those around it."""
+    written = hint.__origin__ if get_origin(hint) is Annotated else hint
+    if _is_alias(alias := get_origin(written) or written):
+        if alias in aliases:
+            return str(alias.__name__)
+        aliases += (alias,)
     hint = unwrap(hint)[0]
     origin, args = get_origin(hint), get_args(hint)
     if origin in UNIONS:
-        return " | ".join(map(name_of, args))
+        return " | ".join(name_of(each, aliases) for each in args)
     if origin is Literal:
         values = [str(each) if isinstance(each, Enum) else repr(each) for each in args]
         return f"Literal[{', '.join(values)}]"
@@ -108,7 +124,7 @@ def name_of(hint: Any) -> str:
         scalars = " | ".join(name_of(get_origin(each) or each) for each in scalar_types(hint))
         return f"ndarray[{scalars}]" if scalars else "ndarray"
     if origin and args:
-        return f"{name_of(origin)}[{', '.join(map(name_of, args))}]"
+        return f"{name_of(origin)}[{', '.join(name_of(each, aliases) for each in args)}]"
     if hint is NoneType or hint is ...:
         return "..." if hint is ... else "None"
     return getattr(hint, "__name__", None) or repr(hint)
