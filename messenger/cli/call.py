@@ -78,7 +78,8 @@ def call(
         run(main)
     except rpc.RemoteError as error:
         if as_json:
-            print_json({"error": {"type": error.type, "message": error.message}})
+            failure = {"type": error.type, "message": error.message, "code": error.code}
+            print_json({"error": {**failure, "details": _to_json(error.details)}})
         raise
 
 
