@@ -20,5 +20,7 @@ LANES: Final = 128
 """A path may have several links side by side, as one over a bond does."""
 POOLS: Final = 256
 """An RDMA link's slots may be small, and may change their size."""
+CALLS: Final = 512
+"""RPC has metadata and error codes, and a server says when a call starts and when it stops."""
 
-ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY | LANES | POOLS
+ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY | LANES | POOLS | CALLS

@@ -29,6 +29,8 @@ PULL: Final = 14  # whether messages that are worth it should wait for the recei
 READ: Final = 15  # as GRANT, of a part that is asked for, and then a share's token and its pieces
 WRITE: Final = 16  # part number, a share's token, its pieces
 
+RESERVED: Final = "messenger."
+"""How the names of our own layers' channels begin."""
 TRANSFERS: Final = 0
 """The channel of READ and WRITE. There DONE, RESET and STOP begin with a part's number."""
 

@@ -74,10 +74,13 @@ class Hello:
     max_elements: int
     visitor: bool = False
     """It dials only to test the paths, so the listener's program need not hear of it."""
+    max_channels: int = 0
+    """Release 1 does not say."""
 
     def to_wire(self) -> dict[str, Any]:
         fields = {key: getattr(self, name) for key, (name, _) in _HELLO_FIELDS.items()}
-        return fields | {"visitor": True} if self.visitor else fields
+        optional = {"visitor": self.visitor, "max_channels": self.max_channels}
+        return fields | {key: value for key, value in optional.items() if value}
 
     @classmethod
     def from_wire(cls, value: object) -> Hello:
@@ -87,6 +90,8 @@ class Hello:
             raise ProtocolError("the peer sent a malformed hello")
         known = {name: value[key] for key, (name, _) in _HELLO_FIELDS.items()}
         known["name"] = printable(known["name"], 255)
+        if type(channels := value.get("max_channels")) is int and channels > 0:
+            known["max_channels"] = channels
         hello = cls(**known, visitor=value.get("visitor") is True)
         if (
             hello.window < MIN_WINDOW
@@ -109,6 +114,7 @@ class Hello:
             min(self.max_depth, peer.max_depth),
             min(self.max_elements, peer.max_elements),
             peer.visitor,
+            min(self.max_channels, peer.max_channels),
         )
 
 

@@ -20,12 +20,17 @@ LIST_METHODS: Final = "messenger.methods"
 MAX_UNANSWERED: Final = 2048
 """On a shared channel. So the server can always read on, and no cancellation waits behind calls."""
 
+TINY: Final = 4 << 10
+"""A body that costs no more than the task that waits with it. It may always share a channel."""
+
 REQUEST = struct.Struct("<BQd")  # kind, number, seconds left
 CALL: Final = 1
 NOTIFY: Final = 2
 STREAM: Final = 3
 CANCEL: Final = 4
 FETCH: Final = 5  # the number is a result's id
+# With the feature CALLS:
+LEAVING: Final = 6  # answers GO_AWAY: no new request follows
 
 ANSWER = struct.Struct("<BQ")  # kind, number
 RESULT: Final = 1  # msgpack: [value]
@@ -33,6 +38,13 @@ ERROR: Final = 2  # UTF-8: the type, a NUL and the message
 END: Final = 3
 STOPPED: Final = 4  # it was cancelled, or its deadline passed
 HELD: Final = 5  # an id with which to fetch a large result
+# With the feature CALLS:
+FAILED: Final = 6  # msgpack: [type, message, code, details]
+REFUSED: Final = 7  # it has not started, and never will
+STARTED: Final = 8  # first on a channel of its own: it can run, so its arguments may come
+SERVING: Final = 9  # first on a shared channel. msgpack: [the names of the idempotent methods]
+GO_AWAY: Final = 10  # make no new request
+LAST: Final = 11  # no request after this number will be read
 RESULT_ID = struct.Struct("<Q")
 
 _MAX_ERROR_SIZE = 16 << 10
@@ -52,16 +64,18 @@ def parse_answer(message: object) -> tuple[int, int, bytes]:
         raise ProtocolError("the peer sent a malformed answer")
     kind, number = _unpack_answer(message)
     body = message[_ANSWER_SIZE:]
-    if not RESULT <= kind <= HELD or (kind == HELD and len(body) != RESULT_ID.size):
+    if not RESULT <= kind <= LAST or (kind == HELD and len(body) != RESULT_ID.size):
         raise ProtocolError(f"the peer sent a malformed answer of kind {kind}")
     return kind, number, body
 
 
-def parse_invocation(body: object) -> tuple[str, list[Any], dict[str, Any]]:
+def parse_invocation(body: object) -> tuple[str, list[Any], dict[str, Any], dict[str, Any]]:
+    """A call's method, arguments, keywords and metadata."""
     if type(body) is list and len(body) >= 3:
         method, args, kwargs = body[0], body[1], body[2]
-        if type(method) is str and type(args) is list and type(kwargs) is dict:
-            return method, args, kwargs
+        metadata = body[3] if len(body) > 3 else {}
+        if type(method) is str and type(args) is list and type(kwargs) is type(metadata) is dict:
+            return method, args, kwargs, metadata
     raise ProtocolError("a call is a list of a method's name, its arguments and its keywords")
 
 
@@ -74,6 +88,25 @@ def parse_value(body: object) -> Any:
 def error_body(kind: str, message: str, room: int) -> bytes:
     text = f"{kind}\0{message[:_MAX_ERROR_SIZE]}".encode(errors="backslashreplace")
     return text[: min(room, _MAX_ERROR_SIZE)]
+
+
+def failure_fields(kind: str, message: str, code: str, room: int) -> tuple[str, ...]:
+    """The texts of a FAILED, cut so as to leave room for its details."""
+    return *parse_error(error_body(kind, message, room // 2)), code
+
+
+def parse_failure(body: object) -> tuple[str, str, str, Any]:
+    match body:
+        case [str(kind), str(message), str(code), details, *_]:
+            return kind, message, code, details
+    raise ProtocolError("the peer sent a malformed error")
+
+
+def parse_names(body: object) -> frozenset[str]:
+    names = parse_value(body)
+    if type(names) is not list or any(type(name) is not str for name in names):
+        raise ProtocolError("the peer sent a malformed list of methods")
+    return frozenset(names)
 
 
 def parse_error(body: bytes) -> tuple[str, str]:

@@ -17,8 +17,8 @@ NAMES = {
         ConnectionStatistics DecodeError EncodeError Messenger MessengerError MessengerStatistics
         Peer PeerRestarted ProtocolError RailEvent RailStatistics Reason Region RemoteRegion
         dispatch open_messenger rpc""",
-    "messenger.rpc": """Call CallLost Client RemoteError Service Stream current_call open_client
-        serve""",
+    "messenger.rpc": """Call CallLost Client Error RemoteError Request Server Service Stream connect
+        current_call idempotent metadata open_client serve""",
     "messenger.dispatch": "Dispatcher Policy Sender UnknownPeer message",
     "messenger.metrics": "Collector",
     "messenger.testing": "Card Fabric Fault Host",

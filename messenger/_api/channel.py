@@ -29,12 +29,10 @@ from ..protocols.connection import (
     ReceiveState,
 )
 from ..protocols.errors import MessengerError, OutOfMemory, Reason
-from ..protocols.frames import RAW
+from ..protocols.frames import RAW, RESERVED
 from .memory import Buffer, Region, open_region
 from .stream import ChannelStream
 
-RESERVED = "messenger."
-"""How the names of our own layers' channels begin."""
 ABANDONED = Reason("channel_abandoned", "the channel was abandoned, not closed")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Literal, Self, final
@@ -23,13 +23,15 @@ from .._runtime.waiting import WaitQueue
 from .._statistics import ConnectionStatistics, Peer, RailEvent
 from ..protocols.connection import CLOSED, ChannelFinished, ChannelOpened, Ended, SendState
 from ..protocols.errors import Reason
+from ..protocols.frames import RESERVED
 from ..protocols.shares import ShareHandle
-from .channel import RESERVED, Channel
+from .channel import Channel
 from .memory import Buffer, Region
 from .sharing import RemoteRegion, open_share
 
 _Queue = tuple[trio.MemorySendChannel[Channel], trio.MemoryReceiveChannel[Channel]]
 _MAX_UNREPORTED = 16
+_MAX_SPARE_CHANNELS = 256
 
 
 def check_name(name: object, what: str) -> None:
@@ -67,6 +69,8 @@ class Connection(trio.abc.AsyncResource):
         self._channels: dict[int, Channel] = {}  # until they finish
         self._backlogs: dict[str, _Queue] = {}  # by layer
         self._unreported: list[Channel] = []  # some that finished with a loss that no call raised
+        self._on_channel_finished: dict[int, Callable[[], None]] = {}
+        self._openers: dict[int, WaitQueue] = {}  # by how many channels they leave to others
         self._closers = WaitQueue()
         self._close_interrupted = False
 
@@ -92,9 +96,13 @@ class Connection(trio.abc.AsyncResource):
                 self._backlog(_layer_of(name))[0].send_nowait(channel)
             case ChannelFinished(number):
                 self._on_finished(self._channels.pop(number, None))
+                if callback := self._on_channel_finished.pop(number, None):
+                    callback()
+                self._wake_openers()
             case Ended(reason):
                 self._on_ended(self)
                 self._close_backlogs()
+                self._wake_openers()
                 self._paths.on_event(event)
                 is_expected = reason.code in (CLOSED.code, "aborted") or self._driver.terms.visitor
                 level = logging.INFO if is_expected else logging.WARNING
@@ -150,6 +158,27 @@ class Connection(trio.abc.AsyncResource):
             raise self._fail(error) from error
         raise self._driver.error(number)
 
+    async def _wait_to_open(self, *, is_urgent: bool) -> None:
+        """Wait until both ends have room for a channel. The last few are kept for urgent ones."""
+        settings = self._runtime.settings
+        most = self._driver.terms.max_channels or min(
+            settings.max_channels, settings.channel_backlog
+        )
+        spare = 0 if is_urgent else min(most // 8, _MAX_SPARE_CHANNELS)
+        queue = self._openers.setdefault(spare, WaitQueue())
+        if self._core.count_channels() < most - spare and queue.first is None:
+            return
+        task = queue.join()
+        try:
+            while queue.first is not task or self._core.count_channels() >= most - spare:
+                await queue.sleep(task)
+        finally:
+            queue.leave(task)
+
+    def _wake_openers(self) -> None:
+        for queue in self._openers.values():
+            queue.wake()
+
     def _fail(self, error: Exception) -> ChannelBroken:
         """End it for an exception that is none of ours, and make the one for the caller."""
         self._driver.fail(error)
@@ -173,6 +202,12 @@ class Connection(trio.abc.AsyncResource):
         except Exception as error:
             raise self._fail(error) from error
         return channel
+
+    def _accept_waiting(self, layer: str) -> Iterator[Channel]:
+        queue = self._backlog(layer)[1]
+        for _ in range(queue.statistics().current_buffer_used):
+            self._core.accept_channel()
+            yield queue.receive_nowait()
 
     def __aiter__(self) -> Self:
         return self

@@ -7,21 +7,27 @@ choosing its channel, send without waiting, and close without waiting.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import trio
 
+from .._config.units import size as parse_size
 from .._driver.codec import Codec
 from .._driver.copying import snapshot
 from .._driver.views import as_bytes, is_frozen, release, size_of
 from .._errors import ChannelBroken
 from .._runtime.counters import ByteCounts
 from .._runtime.interrupts import protected, protected_context, run_protected
+from .._runtime.meters import OTHER, CallMeters, MeterTable, MethodMeter, RunningCall
+from .._runtime.primitives import Clock
 from .._runtime.tasks import open_background
-from .._runtime.trio_internals import CurrentTask, Sleep, end_sleep
+from .._runtime.trio_internals import CurrentTask, Sleep, end_sleep, trio_clock
 from .._runtime.waiting import WaitQueue
-from ..protocols.errors import MessengerError
-from .channel import ABANDONED, RESERVED, Channel
+from ..fabric.address import parse_address
+from ..protocols.errors import MessengerError, Reason
+from ..protocols.frames import RESERVED
+from .channel import ABANDONED, Channel
 from .connection import Connection
 from .layer_channel import Encoded, LayerChannel
 from .memory import Buffer, Region
@@ -31,35 +37,54 @@ from .sharing import RemoteRegion, check_share
 __all__ = [
     "ABANDONED",
     "FAILURES",
+    "OTHER",
     "RESERVED",
     "Buffer",
     "ByteCounts",
+    "CallMeters",
     "Channel",
+    "Clock",
     "Connection",
     "CurrentTask",
     "Encoded",
     "Encoder",
     "LayerChannel",
     "Messenger",
+    "MeterTable",
+    "MethodMeter",
     "Region",
     "RemoteRegion",
+    "RunningCall",
     "Sleep",
     "WaitQueue",
     "abort",
     "call_later",
+    "call_meters",
+    "chance",
+    "check_address",
     "check_share",
     "close_soon",
+    "connect_timeout",
     "count_bytes",
+    "end",
     "end_sleep",
     "fail",
+    "is_connected",
     "is_frozen",
     "is_open",
     "max_message_size",
     "open_background",
+    "parse_size",
+    "ping",
     "protected",
     "protected_context",
     "release",
+    "resolve",
     "run_protected",
+    "silence",
+    "size_of",
+    "trio_clock",
+    "wait_to_open",
 ]
 
 FAILURES = (MessengerError, trio.EndOfChannel)
@@ -106,6 +131,12 @@ def abort(connection: Connection, why: str) -> None:
     connection._driver.abort(why)
 
 
+def end(connection: Connection, reason: Reason) -> None:
+    """Give it up as lost."""
+    connection._driver.contain(connection._core.end, reason, trio.current_time())
+    connection._driver.flush()
+
+
 def close_soon(connection: Connection) -> None:
     """Close it cleanly, in a task of the messenger's."""
 
@@ -126,6 +157,56 @@ def call_later(connection: Connection, callback: Callable[[], None], seconds: fl
 def max_message_size(connection: Connection) -> int:
     """The limit that the two ends agreed."""
     return connection._driver.terms.max_message_size
+
+
+async def wait_to_open(connection: Connection, *, is_urgent: bool) -> None:
+    """Wait until both ends have room for a channel. The last few are kept for urgent ones."""
+    await connection._wait_to_open(is_urgent=is_urgent)
+
+
+def is_connected(connection: Connection) -> bool:
+    """Whether any rail can carry messages now."""
+    return connection._core.has_carriers()
+
+
+def ping(connection: Connection) -> None:
+    """Give the peer something to answer on each rail, so that its `silence` means something."""
+    connection._core.ping()
+    connection._driver.flush_soon()
+
+
+def silence(connection: Connection) -> float:
+    """For how many seconds the peer has owed an answer, and has sent nothing."""
+    if connection._core.silence(trio.current_time()) > 0:
+        # Read pending input first, or a busy loop looks like a dead peer.
+        connection._driver.contain(connection._driver.catch_up)
+    return connection._core.silence(trio.current_time())
+
+
+def check_address(address: str) -> None:
+    parse_address(address)
+
+
+async def resolve(messenger: Messenger, address: str) -> list[str]:
+    """The same address, with each of its host's IP addresses in the host's place."""
+    parsed, query = parse_address(address), address.strip().strip("\"'").partition("?")
+    if ":" in parsed.host:  # to resolve an IPv6 address would lose its zone
+        return [address]
+    hosts = dict.fromkeys(await messenger._runtime.platform.resolve(parsed.host))
+    return [f"{replace(parsed, host=host)}{query[1]}{query[2]}" for host in hosts]
+
+
+def connect_timeout(messenger: Messenger) -> float:
+    return messenger._runtime.settings.connect_timeout
+
+
+def chance(messenger: Messenger) -> float:
+    """A random number from 0 up to 1. The simulator draws it from its seed."""
+    return messenger._runtime.chance()
+
+
+def call_meters(source: Messenger | Connection) -> CallMeters:
+    return source._runtime.calls
 
 
 def is_open(messenger: Messenger) -> bool:

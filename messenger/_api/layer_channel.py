@@ -19,6 +19,7 @@ Encoded: TypeAlias = bytes | list[memoryview]
 """A packed message, whole or in parts."""
 _BATCH = 32
 """Messages in one write. With no limit, the two ends would take turns to stand idle."""
+_MAX_UNSENT = 128 << 10
 
 
 class LayerChannel:
@@ -31,11 +32,27 @@ class LayerChannel:
         """The largest message that holds up nothing behind it."""
         self.clock, self.current_task = runtime.clock, runtime.current_task
         self._slice, self._spinner = runtime.time_slice, runtime.spinner
+        self.features = self._driver.terms.features
         self._batched = 0
 
     @classmethod
-    def open(cls, connection: Connection, name: str, priority: int = 0) -> LayerChannel:
-        return cls(connection._open(name, priority))
+    def open(
+        cls,
+        connection: Connection,
+        name: str,
+        priority: int = 0,
+        on_finished: Callable[[], None] | None = None,
+    ) -> LayerChannel:
+        """`on_finished` is called once both ends are done with it, and may only wake tasks."""
+        channel = connection._open(name, priority)
+        if on_finished is not None:
+            connection._on_channel_finished[channel._end.number] = on_finished
+        return cls(channel)
+
+    @classmethod
+    def accept_waiting(cls, connection: Connection, layer: str) -> list[LayerChannel]:
+        """Take all that `accept` would give at once."""
+        return [cls(channel) for channel in connection._accept_waiting(layer)]
 
     @classmethod
     async def accept(cls, connection: Connection, layer: str) -> LayerChannel:
@@ -84,6 +101,36 @@ class LayerChannel:
             raise
         return True
 
+    def give_way(self) -> None:
+        """Whatever its priority, leave half of a busy connection to the other channels."""
+        self._core.give_way(self._end.number)
+
+    def is_backed_up(self) -> bool:
+        """Whether a message would wait long for a rail. If so, the callback hears of progress."""
+        if self._core.unsent_size(self._end.number) < _MAX_UNSENT:
+            return False
+        self._driver.flush()
+        self._core.watch_acknowledgements(self._end.number)
+        return self._core.unsent_size(self._end.number) >= _MAX_UNSENT
+
+    def is_connected(self) -> bool:
+        """Whether any rail can carry messages now. The callback hears when that changes."""
+        return self._core.has_carriers()
+
+    def is_sending(self) -> bool:
+        """Whether it takes more messages. The callback hears when the peer stops reading."""
+        return self._core.is_sending(self._end.number)
+
+    def count_transmitted(self) -> int:
+        """How many messages, from the first on, may have reached the peer or may yet."""
+        status = self.public._status()
+        return self._core.count_transmitted(self._end.number) if status.stop_reason else status.sent
+
+    def write_now(self) -> None:
+        """Write what was sent with `more`."""
+        if self._driver.flush_is_due:
+            self._driver.flush()
+
     async def send_encoded(self, data: Encoded) -> None:
         """As `Channel.send`, of a message that is already packed."""
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -97,24 +144,21 @@ class LayerChannel:
             self.public._contain(error)
             raise
 
-    def try_receive(self) -> Message | None:
-        """Take a message that is here, unless `receive` would yield or be cancelled."""
-        try:
-            return None if self._end.needs_checkpoint() else self._end.try_receive(None)
-        except Exception as error:
-            self.public._contain(error, receiving=True)
-            raise
-
     def has_unread(self) -> bool:
         return self._core.unread(self._end.number) > 0
 
     def call_on_input(self, callback: Callable[[], None] | None) -> None:
-        """Receive with no task. It may `take`, `close` and wake tasks, but must send nothing.
+        """Receive with no task. It may `take`, `try_send`, `close` and wake tasks.
 
-        Whichever task has read the rail calls it. An exception from it ends the connection.
+        Whichever task has read the rail calls it, for any change. An exception from it ends the
+        connection.
         """
         self._end.waiters.callback = callback
         self._core.watch_input(self._end.number)
+
+    def call_back(self) -> None:
+        """Call that callback now, from a task."""
+        self._driver.call_back(self._end.waiters)
 
     def take(self) -> Message | None:
         """For that callback, which must call until None. Raises as `receive` does, at the end."""
@@ -140,10 +184,9 @@ class LayerChannel:
         """The caller has been through the scheduler, so it need not yield again for a while."""
         self._slice.renew()
 
-    async def wait_stopped(self) -> None:
-        """Wait until nobody will read what we send. This needs no reading of ours."""
-        channel = self.public
-        await channel._waiters.until(lambda: channel._status().stop_reason or channel._is_closed())
+    def must_yield(self) -> bool:
+        """Whether the time slice is over, and trio has something else to do."""
+        return self._driver.must_yield()
 
     def close(self, failure: Reason | None = None) -> None:
         """Close without waiting. What was sent is still delivered while the connection lasts."""

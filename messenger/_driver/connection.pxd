@@ -28,7 +28,7 @@ cdef class ConnectionDriver:
     cdef list _dropped, _stalled
     cdef set _scopes
     cdef object _on_event
-    cdef bint _corked
+    cdef bint _corked, _is_waking
     cdef Py_ssize_t _queued, _failures
     cdef double _deadline
 
@@ -37,6 +37,7 @@ cdef class ConnectionDriver:
     cpdef flush_soon(self)
     cpdef flush(self)
     cdef _handle_events(self)
+    cdef _wake(self, Waiters waiters)
     cdef bint _drop_stalled(self)
     cdef _send_records(self)
     cdef _handle(self, event)

@@ -103,7 +103,7 @@ class ConnectionDriver:
         self.finished: deque[Callable[[], None]] = deque()
         self.ended = trio.Event()
         self.flush_is_due = False
-        self._corked, self._queued = False, 0
+        self._corked, self._queued, self._is_waking = False, 0, False
         self._rails: dict[int, RailDriver] = {}
         self._carriers: list[RailDriver] = []
         self._dropped: list[RailDriver] = []
@@ -193,6 +193,8 @@ class ConnectionDriver:
 
     def flush(self) -> None:
         """Act on all that has happened, and write all that can be written."""
+        if self._is_waking:
+            return  # a channel's callback has sent something, within a flush that goes on
         self.flush_is_due, self._queued = False, 0
         core = self.core
         try:
@@ -220,7 +222,19 @@ class ConnectionDriver:
             elif type(event) is not ChannelReady:
                 self._handle(event)
             elif (waiters := self._waiters.get(event.channel)) is not None:
-                waiters.wake()
+                self._wake(waiters)
+
+    def call_back(self, waiters: Waiters) -> None:
+        """As if their channel had changed."""
+        self.contain(self._wake, waiters)
+        self.flush()
+
+    def _wake(self, waiters: Waiters) -> None:
+        self._is_waking = True
+        try:
+            waiters.wake()
+        finally:
+            self._is_waking = False
 
     def _drop_stalled(self) -> bool:
         """A card that is stuck gives memory back only once its link is stopped."""
@@ -263,7 +277,7 @@ class ConnectionDriver:
                 self.regions.release_send(tag)
             case ChannelFinished(channel):
                 if waiters := self._waiters.get(channel):
-                    waiters.wake()
+                    self._wake(waiters)
                     del self._waiters[channel]
             case RailsChanged():
                 self._on_rails_changed()
@@ -276,12 +290,16 @@ class ConnectionDriver:
             self._on_event(event)
 
     def _on_rails_changed(self) -> None:
-        statuses = self.core.rail_statuses().values()
+        statuses, was_down = self.core.rail_statuses().values(), not self._carriers
         self._carriers = [self._rails[each.number] for each in statuses if each.carries]
         self._stalled = [each.number for each in statuses if each.stalled]
         if not self.terms.encrypt:
             domains = [rail.link.domain for rail in self._carriers]
             self.regions.domains = [each for each in domains if each and each.has_windows]
+        if was_down != (not self._carriers):
+            for waiters in self._waiters.values():
+                if waiters.callback is not None:
+                    self._wake(waiters)
 
     # Input
 
@@ -398,7 +416,7 @@ class ConnectionDriver:
             on_ended(event.reason)
         self.jobs.clear()
         for waiters in self._waiters.values():
-            waiters.wake()
+            self._wake(waiters)
 
     async def wait_for_close(self, deadline: float, wait: Callable[[], Awaitable[object]]) -> bool:
         """Wait for the end of a close. Return False if the deadline passes first.

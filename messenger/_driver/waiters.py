@@ -15,7 +15,7 @@ class Waiters:
     def __init__(self) -> None:
         self.senders, self.receivers = WaitQueue(), WaitQueue()
         self.callback: Callable[[], None] | None = None
-        """Stands in for a receiver. It is called within `flush`, so it must not call that."""
+        """Stands in for a task. It is also called when the connection goes down, or returns."""
         self._changed: trio.Event | None = None
 
     def wake(self) -> None:

@@ -15,6 +15,7 @@ from ..protocols.paths import PathMemory
 from .broadcast import Broadcast
 from .counters import ByteCounts
 from .interrupts import run_protected
+from .meters import CallMeters
 from .monitor import HostMonitor
 from .pacer import Pacer
 from .platform import Platform
@@ -47,6 +48,7 @@ class Runtime:
             max_message_size=settings.max_message_size,
             max_depth=settings.max_depth,
             max_elements=settings.max_elements,
+            max_channels=settings.max_channels,
         )
         self.keys = [key_of(secret) for secret in settings.secret]
         self.pid, self.host = os.getpid(), platform.identify()
@@ -76,6 +78,7 @@ class Runtime:
         """One for each link of an ended connection that has its last record still to deliver."""
         self.retired = ByteCounts()
         """Of the rails that have gone."""
+        self.calls = CallMeters()
         self.drained: frozenset[str] = frozenset()
         self.events = Broadcast()
         self.repeats = Repeats()

@@ -2,127 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, ExitStack
-from typing import Any, final
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, closing
+from typing import Any, TypeVar, cast, final
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled
 
 from .._api.layer import (
     Connection,
-    Encoded,
-    LayerChannel,
     Sleep,
+    call_meters,
     open_background,
     protected,
     protected_context,
-    release,
 )
-from .._errors import ChannelBroken, ConfigError
-from ..protocols import rpc
-from ..protocols.rpc import CALL, HELD, NOTIFY, RESULT
-from ._calls import IN_DOUBT, NEVER_SENT, CallTable, PendingCall
-from ._errors import lost
-from ._stream import Stream, exchange, failure_of, open_stream
+from .._errors import ConfigError
+from ..protocols.rpc import CALL, NOTIFY, STREAM
+from ._attempts import complete
+from ._calls import CallTable
+from ._exchange import Exchange
+from ._hooks import Hook, begin_call, check_hook
+from ._metadata import METADATA
+from ._outgoing import OutgoingCall, Router
+from ._stream import Stream, hold_stream
+from ._stub import make_stub
 
-_MAX_LARGE_CALLS = 1024  # each takes a channel
+T = TypeVar("T")
 
 
 @protected_context
-async def open_client(connection: Connection) -> AsyncIterator[Client]:
+async def open_client(
+    connection: Connection, *, around: Hook | None = None
+) -> AsyncIterator[Client]:
     """Call the service at the other end of a connection, which stays open afterwards.
 
-    Leave once its calls have returned. Notifications that were sent are still delivered.
+    Each call is made inside `async with around(request)`. Leave once its calls have returned.
+    Notifications that were sent are still delivered.
     """
     if not isinstance(connection, Connection):
         raise ConfigError(f"open_client takes a connection, not {connection!r}. Connect first.")
+    check_hook(around)
     async with open_background() as nursery:
-        with ExitStack() as on_exit:
-            yield Client(connection, nursery, on_exit)
+        with closing(CallTable(connection)) as table:
+            router = Router(call_meters(connection).made, None)
+            router.tables.append(table)
+            yield Client(repr(connection.peer.name), router, around, nursery)
 
 
 @final
 @protected
 class Client:
-    """Makes calls on one connection, for any number of tasks. See `open_client`."""
+    """Makes calls, for any number of tasks. It comes from `connect` or `open_client`."""
 
-    def __init__(self, connection: Connection, nursery: trio.Nursery, on_exit: ExitStack) -> None:
-        self._connection = connection
-        try:
-            # Small calls overtake streams and large transfers.
-            channel = LayerChannel.open(connection, rpc.SHARED, priority=1)
-        except ChannelBroken as error:
-            raise lost(error, may_have_run=False) from None
-        self._calls = CallTable(channel, nursery)
-        self._large_calls = trio.Semaphore(_MAX_LARGE_CALLS)
-        on_exit.callback(self._calls.close)
+    def __init__(
+        self, whose: str, router: Router, around: Hook | None, nursery: trio.Nursery
+    ) -> None:
+        self._whose, self._router, self._around, self._nursery = whose, router, around, nursery
 
     def __repr__(self) -> str:
-        return f"<messenger.rpc.Client of {self._connection.peer.name!r}>"
+        return f"<messenger.rpc.Client of {self._whose}>"
+
+    def stub(self, interface: Callable[..., T]) -> T:
+        """An object with the interface's methods, each of which makes a call."""
+        return cast(T, make_stub(interface, self.call, self._router, self._around, self._nursery))
 
     async def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Run a method at most once, and return its result.
+        """Run a method, and return its result. Unless it is idempotent, it runs at most once.
 
         The deadline of the enclosing cancel scopes goes with the call, and cancelling it cancels
         its handler. Raises `RemoteError` or `CallLost`.
         """
-        calls = self._calls
-        if must_wait := calls.must_wait():
-            await checkpoint_if_cancelled()
-        body = calls.encode(method, args, kwargs)
-        if type(body) is not bytes:
-            return await self._exchange(CALL, body)
-        if must_wait:
-            await calls.wait_for_place()
-        call = calls.call(body)
-        if call.task is not None:
-            try:
-                await Sleep(call.task, call)
-            except BaseException:
-                calls.cancel(call)
-                raise
-            calls.on_woken()
-        if call.kind == RESULT:
-            return calls.result_of(call)
-        return await self._conclude(call)
+        if self._around is not None:
+            return await self._call_in_hook(CALL, method, args, kwargs)
+        call = OutgoingCall(self._router, CALL, method, args, kwargs, METADATA.get())
+        try:  # the usual case, in as few frames as can be
+            if (pending := call.try_submit()) is not None and not pending.kind:
+                await Sleep(pending.task, pending)
+                call.on_woken()
+            if call.has_result():
+                return call.result()
+        except BaseException as error:
+            call.end(error)
+            raise
+        return await complete(call)
 
     async def notify(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Run a method at most once, and wait for neither its result nor its failure.
 
         One task's notifications start in order. This waits only while the server is far behind.
         """
-        await checkpoint_if_cancelled()
-        body = self._calls.encode(method, args, kwargs)
-        if type(body) is not bytes:
-            await self._exchange(NOTIFY, body)
-            return
-        if self._calls.must_wait():
-            await self._calls.wait_for_place()
-        await self._calls.notify(body)
+        if self._around is not None:
+            await self._call_in_hook(NOTIFY, method, args, kwargs)
+        else:
+            await complete(OutgoingCall(self._router, NOTIFY, method, args, kwargs, METADATA.get()))
+
+    async def _call_in_hook(self, kind: int, method: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        async with begin_call(self._router, self._around, kind, method, args, kwargs) as call:
+            return await complete(call)
 
     def stream(
         self, method: str, /, *args: Any, **kwargs: Any
     ) -> AbstractAsyncContextManager[Stream]:
         """Start a method, to receive what it yields and to send it more. Leaving cancels it."""
-        return open_stream(self._connection, rpc.STREAM, self._calls.encode(method, args, kwargs))
+        return self._stream(method, args, kwargs)
 
-    async def _exchange(self, kind: int, body: Encoded) -> Any:
-        try:
-            async with self._large_calls:
-                return await exchange(self._connection, kind, body)
-        finally:
-            release(body)
-
-    async def _conclude(self, call: PendingCall) -> Any:
-        if call.kind == HELD:
-            try:
-                (result_id,) = rpc.RESULT_ID.unpack(call.body)
-                return await exchange(self._connection, rpc.FETCH, None, result_id)
-            finally:
-                self._calls.cancel(call)  # which lets the server forget it, fetched or not
-                self._calls.free_place()
-        if call.kind in (NEVER_SENT, IN_DOUBT):
-            assert self._calls.failure
-            raise lost(self._calls.failure, may_have_run=call.kind == IN_DOUBT)
-        raise await failure_of(call.kind, call.body, call.deadline)
+    @protected_context
+    async def _stream(
+        self, method: str, args: Any, kwargs: dict[str, Any]
+    ) -> AsyncIterator[Stream]:
+        # Once its caller holds it, it can move no more.
+        wait = Exchange.wait_started if self._router.wait else None
+        async with (
+            begin_call(self._router, self._around, STREAM, method, args, kwargs) as call,
+            hold_stream(call, wait) as exchange,
+        ):
+            yield Stream(exchange)

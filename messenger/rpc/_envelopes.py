@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 
-import trio
-
-from .._api.layer import LayerChannel, is_frozen, run_protected
+from .._api.layer import LayerChannel, is_frozen
 from ..protocols.errors import MessengerError
 from ..protocols.frames import BLOCK
 from ..protocols.rpc import REQUEST
@@ -27,31 +25,34 @@ def detach(parts: list[memoryview]) -> list[memoryview]:
 
 
 class EnvelopeQueue:
-    """Sends envelopes in order without ever waiting. Its users bound how many there can be."""
+    """Sends envelopes in order without ever waiting. Its users bound how many there can be.
 
-    def __init__(self, channel: LayerChannel, nursery: trio.Nursery) -> None:
-        self._channel, self._nursery = channel, nursery
+    The channel's callback must call `drain`, since that is what hears of room in the window.
+    """
+
+    def __init__(self, channel: LayerChannel) -> None:
+        self._channel = channel
         self.backlog: deque[bytes] = deque()
-        self._draining = False
+        self.sent = 0
+
+    def try_put(self, envelope: bytes, more: bool) -> bool:
+        """`more` says that others are about to follow, so that this one is not written alone."""
+        if self.backlog or not self._channel.try_send(envelope, more):
+            return False
+        self.sent += 1
+        return True
 
     def put(self, envelope: bytes, more: bool = False) -> None:
-        """`more` says that others are about to follow, so that this one is not written alone."""
-        if self._draining or not self._channel.try_send(envelope, more):
-            self.backlog.append(envelope)
-            if not self._draining:
-                self._draining = True
-                self._nursery.start_soon(run_protected, self._drain(), name=self._drain)
-
-    def put_if_open(self, envelope: bytes, more: bool = False) -> None:
         try:
-            self.put(envelope, more)
+            if not self.try_put(envelope, more):
+                self.backlog.append(envelope)
         except MessengerError:
             pass  # the channel's reader meets it too
 
-    async def _drain(self) -> None:
+    def drain(self) -> None:
         try:
-            while self.backlog:
-                await self._channel.public.send(self.backlog.popleft())
+            while self.backlog and self._channel.try_send(self.backlog[0], True):
+                self.backlog.popleft()
+                self.sent += 1
         except MessengerError:
-            pass  # as above
-        self._draining = False
+            self.backlog.clear()  # as above

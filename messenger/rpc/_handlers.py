@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import aclosing, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 from trio.lowlevel import disable_ki_protection
@@ -29,9 +29,16 @@ async def run_async(call: Call, function: Callable[..., Any]) -> Any:
 async def run_any(call: Call, method: Method, around: Around | None, channel: LayerChannel) -> Any:
     async with around(call) if around else nullcontext():
         result = method.function(*call.args, **call.kwargs)
+        if inspect.isawaitable(result):
+            result = await result
         if method.kind != "stream":
-            return await result if inspect.isawaitable(result) else result
-        async with aclosing(result) as items:
-            async for item in items:
-                await channel.public.send((item,))
+            return result
+        try:
+            async for item in result:
+                await channel.public.send(
+                    (method.typed.result.dump(item) if method.typed else item,)
+                )
+        finally:
+            if hasattr(result, "aclose"):
+                await result.aclose()
     return None

@@ -1,26 +1,28 @@
-cimport messenger._api.layer_channel as layer_channel
+cimport cython
+cimport messenger._runtime.meters as meters_module
 
 from ..protocols.rpc cimport parse_invocation
 from ._envelopes cimport room_in
-from ._workers cimport Workers
+from ._jobs cimport Job, JobQueue, ServedMethod
 
 cdef int NOTIFY, STREAM
-cdef object RESULT, Call, copy_context, run_plain
-
-
-cdef class Job:
-    cdef public object kind, number, call, method, channel, finish
-    cdef public object scope
+cdef object RESULT, Call, method_named_in, run_plain, _CALLER_LEFT
 
 
 cdef class Runner:
-    cdef public Workers workers
-    cdef public object repeats
-    cdef object _connection, _methods, _around
+    cdef public object context
+    cdef object _methods, _around, _failures
+    cdef meters_module.MeterTable _meters
+    cdef dict _served
+    cdef ServedMethod _unknown
 
-    cpdef tuple prepare(self, int kind, deadline, body)
-    cpdef bint runs_inline(self, int kind, method)
-    cpdef tuple run_inline(self, int kind, call, method, channel)
+    cpdef ServedMethod peek(self, body)
+    @cython.locals(served=ServedMethod)
+    cdef ServedMethod _find(self, name)
+    cpdef tuple run_inline(self, Job job, JobQueue queue)
+    cdef _decode(self, Job job)
+    cdef _prepare(self, Job job, JobQueue queue, invocation)
 
 
-cdef tuple _answer(int kind, result, layer_channel.LayerChannel channel)
+cdef _load_arguments(typed, call)
+cdef tuple _answer(Job job, result)

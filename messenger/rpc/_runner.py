@@ -1,141 +1,163 @@
-"""Runs one connection's handlers, and turns whatever they do into an answer."""
+"""Runs a job's handler, and turns whatever that does into an answer."""
 
 from __future__ import annotations
 
-import logging
-import traceback
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 from contextvars import copy_context
-from typing import TypeAlias
+from typing import Any
 
+import msgspec
 import trio
 
-from .._api.layer import Connection, Encoded, LayerChannel
-from .._log import Repeats, log
-from ..protocols import rpc
-from ..protocols.errors import printable
-from ..protocols.rpc import NOTIFY, RESULT, STREAM, parse_invocation
+from .._api.layer import OTHER, MeterTable
+from .._errors import DecodeError
+from ..protocols import features
+from ..protocols.errors import ProtocolError
+from ..protocols.rpc import ANSWER, LIST_METHODS, NOTIFY, RESULT, STARTED, STREAM, parse_invocation
 from ._envelopes import detach, room_in
+from ._errors import UNIMPLEMENTED, Rejected
+from ._failures import FailureReporter
 from ._handlers import run_any, run_async, run_plain
-from ._service import CURRENT, Call, Method, MethodTable
-from ._workers import Workers
+from ._interface import TypedMethod
+from ._jobs import END, STOPPED, Answer, Job, JobQueue, ServedMethod
+from ._service import CURRENT, NO_METHOD, Call, MethodTable, method_named_in
 
-Answer: TypeAlias = tuple[int, Encoded]
-END: Answer = rpc.END, b""
-STOPPED: Answer = rpc.STOPPED, b""
-
-
-class Job:
-    """A call or notification, from its arrival until `finish` is given its answer."""
-
-    def __init__(
-        self,
-        kind: int,
-        number: int,
-        call: Call,
-        method: Method,
-        channel: LayerChannel,
-        finish: Callable[[int, Answer], None],
-    ) -> None:
-        self.kind, self.number, self.call, self.method = kind, number, call, method
-        self.channel, self.finish = channel, finish
-        self.scope: trio.CancelScope | None = None
+_CALLER_LEFT = object()
 
 
 class Runner:
-    """Calls the handlers for one connection, at once or in its `Workers`."""
+    """Calls the handlers of one server, for its `Workers`."""
 
-    def __init__(
-        self, connection: Connection, methods: MethodTable, nursery: trio.Nursery, limit: int
-    ) -> None:
-        self._connection, self._methods, self._around = connection, methods, methods.around
-        self.workers = Workers(nursery, limit, self._run, self._stopped)
-        self.repeats = Repeats()
+    def __init__(self, methods: MethodTable, meters: MeterTable, failures: FailureReporter) -> None:
+        self._methods, self._around = methods, methods.around
+        self._meters, self._failures = meters, failures
+        self._served: dict[str, ServedMethod] = {}
+        self._unknown = ServedMethod(OTHER, NO_METHOD, meters.find(OTHER))
+        self.context = copy_context()
+        """What each handler starts from."""
 
-    def prepare(self, kind: int, deadline: float, body: object) -> tuple[Call, Method]:
-        name, args, kwargs = parse_invocation(body)
-        method = self._methods.find(name)
-        if method.kind == "stream" and kind != STREAM:
-            raise TypeError(f"{name} is a stream. Open it with client.stream.")
-        return Call(self._connection, deadline, name, args, kwargs), method
-
-    def runs_inline(self, kind: int, method: Method) -> bool:
-        if kind == NOTIFY and self.workers.queue:  # it might overtake another
-            return False
-        return method.kind == "plain" and self._around is None
-
-    def run_inline(self, kind: int, call: Call, method: Method, channel: LayerChannel) -> Answer:
-        return _answer(kind, copy_context().run(run_plain, call, method.function), channel)
-
-    def cancel(self, job: Job) -> None:
-        if job.scope:
-            job.scope.cancel()
-        elif job in self.workers.queue:
-            del self.workers.queue[job]
-            self._stopped(job)
-
-    async def _run(self, job: Job, scope: trio.CancelScope) -> None:
-        call, method = job.call, job.method
-        if call.deadline != scope.deadline:
-            scope.deadline = call.deadline
-            if scope.cancel_called:  # it expired in the queue
-                return self._stopped(job)
-        job.scope, token = scope, CURRENT.set(call)
+    def peek(self, body: bytes) -> ServedMethod:
+        """The method that a request names. The rest is decoded only if it comes to run."""
         try:
+            return self._find(method_named_in(body).method)
+        except (msgspec.MsgspecError, RecursionError, UnicodeError):
+            return self._unknown
+
+    def _find(self, name: str) -> ServedMethod:
+        served = self._served.get(name)
+        if served is None:
+            if (method := self._methods.get(name)) is NO_METHOD:
+                return self._unknown
+            served = self._served[name] = ServedMethod(name, method, self._meters.find(name))
+            served.is_inline = method.kind == "plain" and self._around is None
+        return served
+
+    def run_inline(self, job: Job, queue: JobQueue) -> Answer:
+        call = None
+        try:
+            call = self._prepare(job, queue, self._decode(job))
+            method = job.served.method
+            return _answer(job, self.context.copy().run(run_plain, call, method.function))
+        except Exception as error:
+            return self._failures.report(error, job, call, queue.connection)
+
+    async def run(self, job: Job, queue: JobQueue) -> Answer:
+        call, token = None, None
+        try:
+            invocation = await self._fetch(job, queue) if job.body is None else self._decode(job)
+            if invocation is _CALLER_LEFT:
+                return STOPPED
+            call = self._prepare(job, queue, invocation)
+            method, token = job.served.method, CURRENT.set(call)
             if self._around is None and method.kind == "async":
                 result = await run_async(call, method.function)
             else:
                 result = await run_any(call, method, self._around, job.channel)
-            answer = _answer(job.kind, result, job.channel)
+            answer = END if method.kind == "stream" else _answer(job, result)
         except* Exception as error:
-            answer = self.failed(job.kind, error, job.channel)
+            answer = self._failures.report(error, job, call, queue.connection)
         finally:
-            CURRENT.reset(token)
-        job.scope = None
-        return job.finish(job.number, answer)
-
-    def _stopped(self, job: Job) -> None:
-        job.scope = None
-        job.finish(job.number, STOPPED)
-
-    async def run_stream(self, call: Call, method: Method, channel: LayerChannel) -> Answer:
-        call.incoming, answer = channel.public, END
-        CURRENT.set(call)
-        try:
-            result = await run_any(call, method, self._around, channel)
-            if method.kind != "stream":
-                answer = _answer(STREAM, result, channel)
-        except* Exception as error:
-            answer = self.failed(STREAM, error, channel)
+            if token is not None:
+                CURRENT.reset(token)
         return answer
 
-    def failed(self, kind: int, error: BaseException, channel: LayerChannel) -> Answer:
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
-        name = type(error).__name__
+    def _decode(self, job: Job) -> Any:
+        body, job.body = job.body, None
+        assert body is not None
         try:
-            message = str(error)
-        except Exception:
-            message = "(it cannot be printed)"
-        # Nobody else hears that a notification failed.
-        level = self.repeats.level(name) if kind == NOTIFY else logging.INFO
-        if log.isEnabledFor(level):
-            # Not exc_info, which would print whatever of the peer's text is in the message.
-            log.log(
-                level,
-                "a %s from %s failed: %s\n%s",
-                "notification" if kind == NOTIFY else "call",
-                printable(self._connection.peer.name),
-                printable(f"{name}: {message}"),
-                "".join(traceback.format_tb(error.__traceback__)).rstrip(),
-            )
-        return (
-            END if kind == NOTIFY else (rpc.ERROR, rpc.error_body(name, message, room_in(channel)))
-        )
+            return job.channel.decode(body)
+        except DecodeError as error:
+            raise Rejected("DecodeError", error) from None
+
+    async def _fetch(self, job: Job, queue: JobQueue) -> Any:
+        """Receive the arguments of a job that has a channel to itself."""
+        channel = job.channel
+        try:
+            if channel.features & features.CALLS:
+                channel.try_send(ANSWER.pack(STARTED, 0), True)
+            invocation = await channel.public.receive()
+        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.EndOfChannel):
+            return _CALLER_LEFT
+        except DecodeError as error:
+            raise Rejected("DecodeError", error) from None
+        if job.is_cancelled or job.deadline <= channel.clock.now():
+            return _CALLER_LEFT
+        if job.kind == NOTIFY:
+            queue.answer(job, END)  # its caller waits only until it starts
+        return invocation
+
+    def _prepare(self, job: Job, queue: JobQueue, invocation: object) -> Call:
+        try:
+            name, args, kwargs, metadata = parse_invocation(invocation)
+        except ProtocolError as error:
+            raise Rejected("ProtocolError", error) from None
+        if not job.is_inline:  # a peer of release 1 names it only now
+            job.served = self._find(name)
+        method = job.served.method
+        if method is NO_METHOD:
+            text = f"there is no method {name[:200]!r}. Call {LIST_METHODS!r} for a list."
+            raise Rejected("UnknownMethod", text, UNIMPLEMENTED)
+        if method.needs_stream and job.kind != STREAM:
+            raise Rejected("TypeError", f"{name} is a stream. Open it with client.stream.")
+        call = Call(queue.connection, job.deadline, name, args, kwargs, metadata=metadata)
+        if job.kind == STREAM:
+            call.incoming = job.channel.public
+        if method.typed is not None:
+            _load_arguments(method.typed, call)
+        return call
 
 
-def _answer(kind: int, result: object, channel: LayerChannel) -> Answer:
-    if kind == NOTIFY:
+def _load_arguments(typed: TypedMethod, call: Call) -> None:
+    try:
+        call.args, call.kwargs = typed.load_arguments(call.args, call.kwargs)
+    except DecodeError as error:
+        raise Rejected("TypeError", error) from None
+    if typed.upload is not None:
+        call.incoming = Upload(typed, aiter(call.incoming))
+        call.args, call.kwargs = typed.give_upload(call.incoming, call.args, call.kwargs)
+
+
+class Upload:
+    """What the caller sends on a stream, as its interface declares it."""
+
+    def __init__(self, typed: TypedMethod, items: AsyncIterator[Any]) -> None:
+        self._typed, self._items = typed, items
+
+    def __aiter__(self) -> Upload:
+        return self
+
+    async def __anext__(self) -> Any:
+        assert self._typed.upload is not None
+        try:
+            return self._typed.upload.load(await anext(self._items))
+        except DecodeError as error:
+            raise Rejected("TypeError", f"an item sent to {self._typed.name}: {error}") from None
+
+
+def _answer(job: Job, result: object) -> Answer:
+    if job.kind == NOTIFY:
         return END
-    data = channel.encode((result,), room_in(channel))
+    if (typed := job.served.method.typed) is not None:
+        result = typed.result.dump(result)
+    data = job.channel.encode((result,), room_in(job.channel))
     return RESULT, data if isinstance(data, bytes) else detach(data)

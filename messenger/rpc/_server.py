@@ -1,35 +1,33 @@
-"""The serving end. Only clients open channels."""
+"""The serving end."""
 
 from __future__ import annotations
+
+import math
+from typing import final
 
 import trio
 
 from .._api.layer import (
-    FAILURES,
     Connection,
-    Encoded,
-    LayerChannel,
     Messenger,
+    abort,
+    call_meters,
     close_soon,
     fail,
+    is_connected,
+    parse_size,
     protected,
 )
-from .._errors import ConfigError, DecodeError
-from .._log import log
-from ..protocols import rpc
-from ..protocols.errors import ProtocolError, Reason, printable
-from ..protocols.rpc import ANSWER, CALL, FETCH, MAX_UNANSWERED, NOTIFY, STREAM
-from ._errors import reason_of
-from ._runner import END, STOPPED, Answer, Job, Runner
+from .._errors import ConfigError
+from ._failures import FailureReporter
+from ._jobs import JobQueue
+from ._memory import MemoryLimit
+from ._peer import PeerServer, Phase
+from ._runner import Runner
 from ._service import Service
-from ._shared import SharedServer
+from ._workers import Workers
 
-_NOT_SERVING = Reason("rpc_stopped", "the peer has stopped serving calls")
-_OVERLOADED = Reason(
-    "rpc_overloaded",
-    "the peer has too many of this connection's calls waiting to take another client",
-    "Use fewer clients on one connection, or raise max_concurrency there.",
-)
+_NOTICE = 1.0  # how long a client has to hear that it must go
 
 
 @trio.lowlevel.enable_ki_protection
@@ -38,151 +36,147 @@ async def serve(
     service: Service,
     *,
     max_concurrency: int = 1024,
-    task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    max_memory: int | str = 256 << 20,
+    hide_errors: bool = False,
+    task_status: trio.TaskStatus[Server] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Answer calls until cancelled, or until `source` has closed.
+    """Answer calls until cancelled or shut down, or until `source` has closed.
 
     Given a messenger, this accepts its connections, and closes them when it stops. Each connection
-    runs at most `max_concurrency` calls at once, and as many streams. The rest wait in order.
+    runs at most `max_concurrency` calls at once, and as many streams. `max_memory` bounds the large
+    arguments that it holds, and likewise the large results. With `hide_errors`, a caller learns
+    nothing of an exception unless it is an `Error`. `nursery.start` gives its `Server`.
     """
     if not isinstance(source, Messenger | Connection) or not isinstance(service, Service):
         raise ConfigError("serve takes a messenger or a connection, and then a Service")
     if not isinstance(max_concurrency, int) or max_concurrency < 1:
         raise ConfigError(f"max_concurrency is a whole number above 0, not {max_concurrency!r}")
+    try:
+        memory = parse_size(max_memory)
+    except ValueError as error:
+        raise ConfigError(f"max_memory={max_memory!r} {error}.") from None
     if isinstance(source, Messenger) and source.address is None:
         raise ConfigError(
             f"{source.name!r} only dials. Open it with listen=, or serve one of its connections."
         )
+    failures = FailureReporter(hides_errors=hide_errors)
+    runner = Runner(service.__methods__, call_meters(source).served, failures)
+    task = ServerTask(source, service, runner, min(max_concurrency, 1 << 60), memory)
+    task_status.started(Server(task))
+    await task.run()
 
-    @trio.lowlevel.enable_ki_protection
-    async def serve_one(connection: Connection) -> None:
-        try:
-            async with trio.open_nursery() as nursery:
-                await _Server(connection, service, nursery, max_concurrency).run()
-        except Exception as error:
-            fail(connection, error)
-        finally:
-            if connection is not source:
-                close_soon(connection)
 
-    task_status.started()
-    if isinstance(source, Connection):
-        return await serve_one(source)
-    async with trio.open_nursery() as nursery:
-        async for connection in source:
-            nursery.start_soon(serve_one, connection)
-    return None
+@final
+@protected
+class Server:
+    """A running `serve`, which `nursery.start` gives."""
+
+    def __init__(self, task: ServerTask) -> None:
+        self._task = task
+
+    async def shutdown(self, grace: float = 30.0) -> None:
+        """Send clients elsewhere, finish the calls that have come, and deliver their results.
+
+        After `grace` seconds the rest are cancelled. This returns when `serve` does, or at once in
+        one of its own handlers. If it is cancelled, the shutdown goes on.
+        """
+        if not isinstance(grace, int | float) or not grace >= 0:
+            raise ConfigError(f"grace is a number of seconds, from 0, not {grace!r}")
+        self._task.begin_shutdown(grace)
+        await self._task.wait_stopped()
 
 
 @protected
-class _Server:
-    """Serves one connection."""
+class ServerTask:
+    """What `serve` runs: a `PeerServer` for each connection, and the `Workers` for them all."""
 
     def __init__(
-        self, connection: Connection, service: Service, nursery: trio.Nursery, limit: int
+        self,
+        source: Messenger | Connection,
+        service: Service,
+        runner: Runner,
+        limit: int,
+        memory: int,
     ) -> None:
-        self._connection, self._nursery = connection, nursery
-        self._runner = Runner(connection, service.__methods__, nursery, limit)
-        self._held: dict[int, Encoded] = {}
-        self._streams, self._large_calls = trio.Semaphore(limit), trio.Semaphore(limit)
+        self._source, self._service, self._runner, self._limit = source, service, runner, limit
+        self._arguments, self._results = MemoryLimit(memory), MemoryLimit(memory)
+        self._peers: dict[PeerServer, None] = {}
+        self._phase, self._is_accepting = Phase.SERVING, True
+        self._task, self._scope = trio.lowlevel.current_task(), trio.CancelScope()
+        self._shutting_down, self._stopped = trio.Event(), trio.Event()
 
     async def run(self) -> None:
         try:
-            while True:
-                self._nursery.start_soon(
-                    self._serve, await LayerChannel.accept(self._connection, "rpc")
-                )
-        except FAILURES:
-            self._runner.workers.retire()
-
-    async def _serve(self, channel: LayerChannel) -> None:
-        failure: Reason | None = _NOT_SERVING
-        try:
-            if channel.public.name == rpc.SINGLE:
-                await self._serve_single(channel)
-                failure = None
-            elif channel.public.name != rpc.SHARED:
-                raise ProtocolError(
-                    f"the peer opened {channel.public.name!r}, which is unknown here"
-                )
-            elif len(self._runner.workers.queue) > 4 * MAX_UNANSWERED:
-                # Notifications outlive their clients, so counting channels would not bound them.
-                failure = _OVERLOADED
-                self._log_drop(failure)
-            else:
-                await SharedServer(channel, self._runner, self._held, self._nursery).run()
-        except (ProtocolError, DecodeError) as error:
-            failure = reason_of(error)
-            self._log_drop(failure)
-        except FAILURES:
-            failure = None
+            with self._scope:
+                async with trio.open_nursery() as nursery:
+                    workers = Workers(nursery, self._runner)
+                    nursery.start_soon(self._refuse_in_time)
+                    if isinstance(self._source, Connection):
+                        self._add(self._source, nursery, workers)
+                    else:
+                        async for connection in self._source:
+                            self._add(connection, nursery, workers)
+                    self._is_accepting = False
+                    self._stop_if_idle()
         finally:
-            channel.close(failure)
+            self._stopped.set()
 
-    def _log_drop(self, reason: Reason) -> None:
-        peer, level = self._connection.peer.name, self._runner.repeats.level(reason.code)
-        log.log(level, "dropped an RPC channel from %s: %s", printable(peer), reason)
+    def _add(self, connection: Connection, nursery: trio.Nursery, workers: Workers) -> None:
+        if self._phase > Phase.SERVING and connection is not self._source:
+            close_soon(connection)
+            return
+        queue = JobQueue(connection, self._limit, self._arguments, self._results, workers.on_ready)
+        peer = PeerServer(self._runner, queue, self._service.__methods__.idempotent)
+        nursery.start_soon(self._serve, peer, queue)
+        self._peers[peer] = None
+        peer.advance(self._phase)
 
-    async def _serve_single(self, channel: LayerChannel) -> None:
-        kind, number, seconds, _ = rpc.parse_request(await channel.public.receive())
-        if kind not in (CALL, NOTIFY, STREAM, FETCH):
-            raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
-        if kind == FETCH:
-            if number not in self._held:  # its caller has given up
-                return None
-            return await _conclude(channel, (rpc.RESULT, self._held.pop(number)))
-
-        @trio.lowlevel.enable_ki_protection
-        async def cancel_if_caller_left(scope: trio.CancelScope) -> None:
-            await channel.wait_stopped()
-            scope.cancel()
-
-        answer, deadline = STOPPED, trio.current_time() + seconds
-        async with trio.open_nursery() as nursery:
-            nursery.cancel_scope.deadline = deadline
-            nursery.start_soon(cancel_if_caller_left, nursery.cancel_scope)
-            answer = await self._run_single(channel, kind, deadline)
-            nursery.cancel_scope.cancel()
-        return await _conclude(channel, answer)
-
-    async def _run_single(self, channel: LayerChannel, kind: int, deadline: float) -> Answer:
-        runner, answer, done = self._runner, STOPPED, trio.Event()
-        places = self._streams if kind == STREAM else self._large_calls
-
-        def finish(_: int, outcome: Answer) -> None:
-            nonlocal answer
-            answer = outcome
-            places.release()
-            done.set()
-
-        job = None
-        await places.acquire()  # first, because receiving is what lets a huge argument cross
+    async def _serve(self, peer: PeerServer, queue: JobQueue) -> None:
+        connection = queue.connection
+        sources = call_meters(connection).sources
         try:
-            call, method = runner.prepare(kind, deadline, await channel.public.receive())
-            if kind == STREAM:
-                return await runner.run_stream(call, method, channel)
-            job = Job(kind, 0, call, method, channel, finish)
-        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.EndOfChannel):
-            return STOPPED
+            sources[queue.describe] = None
+            await peer.run()
+            if connection is not self._source and not is_connected(connection):
+                # It has every result, and to wait for it to hear of the end would hold up an exit.
+                abort(connection, "its server has shut down")
         except Exception as error:
-            return runner.failed(kind, error, channel)
+            fail(connection, error)
         finally:
-            if job is None:
-                places.release()
-        runner.workers.submit(job)
-        if kind == NOTIFY:
-            return END
-        try:
-            await done.wait()
-        finally:
-            runner.cancel(job)
-        return answer
+            sources.pop(queue.describe, None)
+            if connection is not self._source:
+                close_soon(connection)
+            del self._peers[peer]
+            self._stop_if_idle()
 
+    def _stop_if_idle(self) -> None:
+        if not self._peers and (self._phase > Phase.SERVING or not self._is_accepting):
+            self._scope.cancel()
 
-async def _conclude(channel: LayerChannel, answer: Answer) -> None:
-    kind, body = answer
-    if kind == rpc.RESULT:
-        await channel.send_encoded(body)
-        kind, body = END
-    assert isinstance(body, bytes)
-    await channel.public.send(ANSWER.pack(kind, 0) + body)
+    def begin_shutdown(self, grace: float) -> None:
+        if grace < math.inf:
+            self._scope.deadline = min(self._scope.deadline, trio.current_time() + grace)
+        if self._phase is Phase.SERVING:
+            self._advance(Phase.DRAINING)
+            self._shutting_down.set()
+            self._stop_if_idle()
+
+    async def _refuse_in_time(self) -> None:
+        await self._shutting_down.wait()
+        await trio.sleep(_NOTICE)
+        self._advance(Phase.REFUSING)
+
+    def _advance(self, phase: Phase) -> None:
+        self._phase = phase
+        for peer in self._peers:
+            peer.advance(phase)
+
+    async def wait_stopped(self) -> None:
+        """A handler would wait for itself."""
+        task = trio.lowlevel.current_task()
+        while task is not self._task and task.parent_nursery is not None:
+            task = task.parent_nursery.parent_task
+        if task is self._task:
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._stopped.wait()

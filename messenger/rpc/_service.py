@@ -9,10 +9,13 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeVar, final
 
+import msgspec
+
 from .._api.layer import RESERVED, Connection
 from .._errors import ConfigError
 from ..protocols.rpc import LIST_METHODS
-from ._errors import NoCall, UnknownMethod
+from ._errors import NoCall
+from ._interface import TypedMethod, is_idempotent, methods_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +41,8 @@ class Call:
     kwargs: dict[str, Any] = field(repr=False)
     incoming: AsyncIterable[Any] = field(default=_Nothing(), repr=False)
     """What the caller sends with `Stream.send`."""
+    metadata: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What the caller gave to `rpc.metadata`."""
 
 
 CURRENT: ContextVar[Call] = ContextVar("messenger.rpc.call")
@@ -54,8 +59,19 @@ def current_call() -> Call:
 class Method(NamedTuple):
     function: Callable[..., Any]
     kind: Literal["plain", "async", "stream"]
+    typed: TypedMethod | None
+    needs_stream: bool
 
 
+NO_METHOD = Method(lambda: None, "plain", None, False)
+"""Stands for any that a service lacks. It is never run."""
+
+
+class _Named(msgspec.Struct, array_like=True):
+    method: str
+
+
+method_named_in = msgspec.msgpack.Decoder(_Named).decode
 Around = Callable[[Call], AbstractAsyncContextManager[object]]
 
 
@@ -71,6 +87,20 @@ class Service:
         self.__methods__ = MethodTable(around)
         """What `serve` reads, as `dataclasses` reads `__dataclass_fields__`."""
 
+    @classmethod
+    def of(
+        cls,
+        interface: Callable[..., object],
+        implementation: object,
+        *,
+        around: Around | None = None,
+    ) -> Service:
+        """Serve the methods that an interface declares, with the types that it declares."""
+        service = cls(around=around)
+        for name, typed in methods_of(interface).items():
+            service.__methods__.add(name, _implementation_of(typed, implementation), typed)
+        return service
+
     def method(self, function: F, *, name: str | None = None) -> F:
         """Add an `async def`, an async generator, or a plain `def`, which must not block."""
         name = getattr(function, "__name__", None) if name is None else name
@@ -85,31 +115,66 @@ class MethodTable:
 
     def __init__(self, around: Around | None) -> None:
         self.around = around
-        self._methods = {LIST_METHODS: Method(self._describe, "plain")}
+        self._methods = {LIST_METHODS: Method(self._describe, "plain", None, False)}
+        self.idempotent: list[str] = []
 
-    def add(self, name: str, function: Callable[..., Any]) -> None:
+    def add(
+        self, name: str, function: Callable[..., Any], typed: TypedMethod | None = None
+    ) -> None:
         if name in self._methods or name.startswith(RESERVED):
             raise ConfigError(f"the method name {name!r} is taken. Choose another with name=.")
-        self._methods[name] = Method(function, _kind_of(function))
+        kind = "stream" if typed and typed.is_stream else _kind_of(function)
+        needs_stream = kind == "stream" or bool(typed and typed.upload)
+        self._methods[name] = Method(function, kind, typed, needs_stream)
+        if typed.is_idempotent if typed else is_idempotent(function):
+            self.idempotent.append(name)
 
-    def find(self, name: str) -> Method:
-        try:
-            return self._methods[name]
-        except KeyError:
-            raise UnknownMethod(
-                f"there is no method {name[:200]!r}. Call {LIST_METHODS!r} for a list."
-            ) from None
+    def get(self, name: str) -> Method:
+        return self._methods.get(name, NO_METHOD)
 
     def _describe(self) -> dict[str, dict[str, object]]:
         return {
-            name: {
-                "signature": _signature(function),
-                "summary": (inspect.getdoc(function) or "").partition("\n")[0],
-                "stream": kind == "stream",
-            }
-            for name, (function, kind) in self._methods.items()
+            name: method.typed.describe() if method.typed else _describe_untyped(method)
+            for name, method in self._methods.items()
             if name != LIST_METHODS
         }
+
+
+def _describe_untyped(method: Method) -> dict[str, object]:
+    about = {
+        "signature": _signature(method.function),
+        "summary": (inspect.getdoc(method.function) or "").partition("\n")[0],
+        "stream": method.kind == "stream",
+    }
+    return about | {"idempotent": True} if is_idempotent(method.function) else about
+
+
+def _implementation_of(typed: TypedMethod, implementation: object) -> Callable[..., Any]:
+    if isinstance(implementation, type):
+        raise ConfigError(
+            f"give Service.of an instance of {implementation.__name__}, not the class"
+        )
+    function: Callable[..., Any] | None = getattr(implementation, typed.name, None)
+    whose = f"{type(implementation).__name__}.{typed.name}"
+    if not callable(function):
+        raise ConfigError(f"the interface declares {typed.name}, and there is no {whose}. Add it.")
+    kind = _kind_of(function)
+    if kind == "stream" and not typed.is_stream:
+        raise ConfigError(
+            f"{whose} yields. Declare in the interface that it gives an AsyncIterator."
+        )
+    if kind == "plain" and typed.upload and not typed.is_stream:
+        raise ConfigError(f"{whose} is sent a stream. Make it `async def`.")
+    declared = typed.signature.parameters.values()
+    args = [None for each in declared if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    keywords = {each.name: None for each in declared if each.kind is each.KEYWORD_ONLY}
+    try:
+        inspect.signature(function).bind(*args, **keywords)
+    except TypeError as error:
+        raise ConfigError(f"{whose} does not take what the interface declares: {error}") from None
+    except ValueError:  # some builtins have no signature
+        pass
+    return function
 
 
 def _kind_of(function: Callable[..., Any]) -> Literal["plain", "async", "stream"]:

@@ -1,99 +1,182 @@
 """Serves the channel that one client's small calls share.
 
-It is always read, whatever its handlers are doing, so a cancellation is never stuck; the client's
-`MAX_UNANSWERED` is what bounds memory. Every request on it gets exactly one answer.
+It is read as soon as anything arrives, whatever its handlers are doing. So a deadline runs from
+then, and a cancellation is never stuck. The client's limits are what bound memory. Every request on
+it gets exactly one answer.
 """
 
 from __future__ import annotations
 
-import itertools
-from math import inf
-
+import msgpack
 import trio
 
-from .._api.layer import Encoded, LayerChannel
-from ..protocols import rpc
+from .._api.layer import FAILURES, LayerChannel
+from ..protocols import features, rpc
 from ..protocols.errors import ProtocolError
-from ..protocols.rpc import ANSWER, CALL, CANCEL, MAX_UNANSWERED, NOTIFY, parse_request
-from ._envelopes import EnvelopeQueue
-from ._runner import STOPPED, Answer, Job, Runner
+from ..protocols.rpc import (
+    ANSWER,
+    CALL,
+    CANCEL,
+    MAX_UNANSWERED,
+    NOTIFY,
+    RESULT,
+    TINY,
+    parse_request,
+)
+from ._envelopes import EnvelopeQueue, room_in
+from ._errors import NOT_SERVING, UNAVAILABLE
+from ._failures import Failure, encode_failure
+from ._held import HeldResults
+from ._jobs import END, STOPPED, Answer, Job, JobQueue
+from ._runner import Runner
 
 _MAX_OPEN = 2 * MAX_UNANSWERED  # a cancellation may trail the call that took its place
 _pack_answer = ANSWER.pack
-_result_ids = itertools.count()
+
+
+def refusal(channel: LayerChannel) -> Answer:
+    """The answer to a call that comes too late, as the server shuts down."""
+    if channel.features & features.CALLS:
+        return rpc.REFUSED, b""
+    return encode_failure(Failure("Unavailable", NOT_SERVING.detail, UNAVAILABLE), channel)
 
 
 class SharedServer:
     """Serves one client's shared channel."""
 
     def __init__(
-        self, channel: LayerChannel, runner: Runner, held: dict[int, Encoded], nursery: trio.Nursery
+        self, channel: LayerChannel, runner: Runner, queue: JobQueue, held: HeldResults
     ) -> None:
-        self._channel, self._runner, self._held = channel, runner, held
-        self._envelopes = EnvelopeQueue(channel, nursery)
-        self._open: dict[int, Job | int] = {}  # running, or the id of its result
-        self._cancelled: set[int] = set()
-        self._ended = False
+        self._channel, self._runner, self._queue, self._held = channel, runner, queue, held
+        self._envelopes = EnvelopeQueue(channel)
+        self._hears_notices = bool(channel.features & features.CALLS)
+        self._open: dict[int, Job | int] = {}  # unanswered, or the id of its result
+        self._last_read = 0
+        self._last_result = 0  # how many envelopes the client must have, to have every result
+        self._is_leaving = not self._hears_notices
+        self._is_draining = self._is_refusing = self._has_ended = False
+        self._failure: Exception | None = None
+        self._changed = trio.Event()
+        self._on_answer = self._answer_job
 
-    async def run(self) -> None:
+    async def run(self, idempotent: list[str]) -> None:
+        """Return once it has drained. Raises what ended the channel, if that comes first."""
         channel = self._channel
         try:
-            while True:
-                self._on_request(await channel.public.receive())
-                while (message := channel.try_receive()) is not None:
-                    self._on_request(message)
+            channel.give_way()
+            if self._hears_notices and not self._is_draining:
+                self._greet(idempotent)
+            channel.call_on_input(self._on_input)
+            channel.call_back()
+            while self._failure is None:
+                if not self._is_drained():
+                    await self._changed.wait()
+                    self._changed = trio.Event()
+                elif channel.public.statistics().acknowledged < self._last_result:
+                    await channel.public.flush()
+                else:
+                    return
+            raise self._failure
         finally:
-            self._ended = True
-            for number in list(self._open):
-                self._cancel(number)
+            self._end()
 
-    def _on_request(self, message: object) -> None:
+    def _greet(self, idempotent: list[str]) -> None:
+        body = self._channel.encode((idempotent,), room_in(self._channel))
+        # If there are too many to list, only a stub knows which may be repeated.
+        self._answer(0, (rpc.SERVING, body if isinstance(body, bytes) else msgpack.packb([[]])))
+
+    def drain(self, is_refusing: bool) -> None:
+        """Send the client elsewhere. Once `is_refusing`, do not wait to hear that it has gone."""
+        if self._hears_notices and not self._is_draining:
+            self._envelopes.put(_pack_answer(rpc.GO_AWAY, 0))
+        self._is_draining, self._is_refusing = True, is_refusing
+        self._changed.set()
+
+    def _is_drained(self) -> bool:
+        is_idle = not self._open and not self._envelopes.backlog
+        return self._is_draining and is_idle and (self._is_leaving or self._is_refusing)
+
+    def _on_input(self) -> None:
+        now = self._channel.clock.now()
+        try:
+            while self._failure is None and (message := self._channel.take()) is not None:
+                self._on_request(message, now)
+        except FAILURES as error:
+            self._failure = error
+            self._changed.set()
+            self._cancel_all()
+        self._envelopes.drain()
+        if self._is_draining:
+            self._changed.set()
+
+    def _on_request(self, message: object, now: float) -> None:
         kind, number, seconds, body = parse_request(message)
         if kind == CANCEL:
             self._cancel(number)
+        elif kind == rpc.LEAVING and self._hears_notices:
+            self._is_leaving = True
         elif kind != CALL and kind != NOTIFY:
             raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
         elif number in self._open or len(self._open) + len(self._envelopes.backlog) > _MAX_OPEN:
             raise ProtocolError("the peer repeated a call's number, or made too many")
         else:
-            self._begin(kind, number, seconds, body)
-
-    def _begin(self, kind: int, number: int, seconds: float, body: bytes) -> None:
-        runner, channel = self._runner, self._channel
-        deadline = seconds if seconds == inf else channel.clock.now() + seconds
-        try:
-            call, method = runner.prepare(kind, deadline, channel.decode(body))
-            if not runner.runs_inline(kind, method):
-                job = self._open[number] = Job(kind, number, call, method, channel, self._finish)
-                return runner.workers.submit(job)
-            answer = runner.run_inline(kind, call, method, channel) if seconds else STOPPED
-        except Exception as error:
-            answer = runner.failed(kind, error, channel)
-        return self._answer(number, answer)
+            self._last_read = number
+            if not body:  # it asks only whether those before it have been read
+                self._answer(number, END)
+            elif self._is_refusing and kind == CALL:  # nobody could repeat a notification
+                self._answer(number, refusal(self._channel))
+            else:
+                served = self._runner.peek(body)
+                job = Job(kind, number, served, body, self._channel, self._on_answer)
+                self._open[number] = job
+                self._queue.add(job, now, seconds)
 
     def _cancel(self, number: int) -> None:
         entry = self._open.get(number)
         if isinstance(entry, int):
             del self._open[number]
-            self._held.pop(entry, None)
-        elif entry and entry.kind == CALL:
-            self._cancelled.add(number)
-            self._runner.cancel(entry)
+            self._held.discard(entry)
+        elif entry is not None and entry.kind == CALL:
+            self._queue.cancel(entry)
 
-    def _finish(self, number: int, answer: Answer) -> None:
-        del self._open[number]
-        if self._ended:
+    def _cancel_all(self) -> None:
+        """But for notifications, which outlive their client."""
+        self._has_ended = True
+        for number in list(self._open):
+            self._cancel(number)
+
+    def _answer_job(self, job: Job, answer: Answer) -> None:
+        del self._open[job.number]
+        if self._is_draining:
+            self._changed.set()
+        if self._has_ended:
             return
-        if number in self._cancelled:  # hold no result for it: nobody would come
-            self._cancelled.remove(number)
-            answer = STOPPED
-        self._answer(number, answer)
+        kind, body = STOPPED if job.is_cancelled else answer
+        if kind == RESULT:
+            # What does not fit the window is held too, since that is how results are bounded.
+            if type(body) is bytes and self._envelopes.backlog and len(body) > TINY:
+                body = [memoryview(body)]
+            job.served.is_bulky = type(body) is list
+        if type(body) is list:
+            result_id = self._open[job.number] = self._held.add(body)
+            kind, body = rpc.HELD, rpc.RESULT_ID.pack(result_id)
+        self._answer(job.number, (kind, body))
+        if job.kind == CALL and not job.is_cancelled:
+            self._last_result = self._envelopes.sent + len(self._envelopes.backlog)
 
     def _answer(self, number: int, answer: Answer) -> None:
         kind, body = answer
-        if not isinstance(body, bytes):
-            result_id = self._open[number] = next(_result_ids)
-            self._held[result_id] = body
-            kind, body = rpc.HELD, rpc.RESULT_ID.pack(result_id)
-        more = bool(self._runner.workers.queue) or self._channel.has_unread()
-        self._envelopes.put_if_open(_pack_answer(kind, number) + body, more)
+        assert isinstance(body, bytes)
+        self._envelopes.put(_pack_answer(kind, number) + body, self._queue.count > 0)
+
+    def _end(self) -> None:
+        """Tell the client which of its calls never started, so that it may make them elsewhere."""
+        if self._hears_notices and not self._has_ended and self._channel.is_connected():
+            for number, entry in list(self._open.items()):
+                if not isinstance(entry, int) and entry.kind == CALL and not entry.has_started:
+                    entry.error = UNAVAILABLE
+                    self._envelopes.put(_pack_answer(rpc.REFUSED, number), True)
+            self._envelopes.put(_pack_answer(rpc.LAST, self._last_read))
+        self._channel.call_on_input(None)
+        self._cancel_all()
+        self._channel.write_now()

@@ -1,126 +1,182 @@
-"""A bounded set of tasks that start jobs in the order given.
+"""The tasks that run a server's jobs, taking each connection's in turn.
 
 A new task, a new cancel scope and a trip through the scheduler each cost about as much as the rest
 of a small call. So a worker keeps its scope until that is cancelled, and goes straight from one job
-to the next. Before it starts one, it makes sure that another worker is on its way, in case this job
-blocks.
+to the next. Before it starts one that may block, it makes sure that another worker is on its way.
+
+The workers share one time slice. When it is over, one yields and the rest go idle. So however many
+connections are busy, requests and cancellations are read between one slow handler and the next.
 """
 
 from __future__ import annotations
 
 import contextvars
-import math
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections import deque
+from math import inf
 
 import trio
-from trio.lowlevel import Abort, Task, checkpoint_if_cancelled
+from trio.lowlevel import Task, cancel_shielded_checkpoint, checkpoint_if_cancelled
 
-from .._api.layer import CurrentTask, run_protected
+from .._api.layer import CurrentTask, LayerChannel, Sleep, end_sleep, fail, run_protected
+from ._jobs import STOPPED, Answer, Job, JobQueue
+from ._runner import Runner
 
 _MAX_IDLE = 128
-_JOBS_PER_TURN = 64
 
 
 class Workers:
-    """The tasks of one `Runner`."""
+    """The tasks of one server. A `JobQueue` calls `on_ready` when it may have a job for them."""
 
-    def __init__(
-        self,
-        nursery: trio.Nursery,
-        limit: int,
-        run: Callable[[Any, trio.CancelScope], Awaitable[None]],
-        stopped: Callable[[Any], None],
-    ) -> None:
-        """`run` may cancel the scope or set its deadline. If that ends it, `stopped` is called."""
-        self._nursery, self._run, self._stopped = nursery, run, stopped
-        self._unstarted, self._task = limit, CurrentTask()
-        self._context = contextvars.copy_context()
-        self._variables = tuple(self._context.items())
-        self.queue: OrderedDict[Any, None] = OrderedDict()
+    def __init__(self, nursery: trio.Nursery, runner: Runner) -> None:
+        self._nursery, self._runner, self._task = nursery, runner, CurrentTask()
+        self._variables = tuple(runner.context.items())
+        self._ready: deque[JobQueue] = deque()
+        self._late: dict[JobQueue, None] = {}  # those with jobs that wait for spare time
+        self._taken_from: JobQueue | None = None
         self._idle: dict[Task, None] = {}
-        self._coming = 0  # workers that are about to look at the queue
-        self._most_idle = _MAX_IDLE
+        self._coming = 0  # workers that will look for a job without being woken
+        self._is_yielding = False
+        self._has_yielded = False
 
-    def submit(self, job: object) -> None:
-        self.queue[job] = None
+    def on_ready(self, queue: JobQueue) -> None:
+        self._ready.append(queue)
+        queue.is_listed = True
         if not self._coming:
-            self._wake_worker()
-
-    def retire(self) -> None:
-        """From now on, a worker ends when it finds nothing to do."""
-        self._most_idle = 0
-        while self._idle:
+            self._has_yielded = True
             self._wake_worker()
 
     def _wake_worker(self) -> None:
-        if self._idle:
-            self._coming += 1
-            trio.lowlevel.reschedule(self._idle.popitem()[0])
-        elif self._unstarted:
-            self._unstarted -= 1
-            self._coming += 1
-            self._context.run(self._start_worker)
+        while self._idle:
+            if end_sleep(self._idle.popitem()[0], self):
+                break
+        else:
+            self._runner.context.run(self._start_worker)
+        self._coming += 1
 
     def _start_worker(self) -> None:
         self._nursery.start_soon(run_protected, self._work(), name=self._work)
 
+    def _take(self) -> Job | None:
+        """Start the next job. `_taken_from` is its queue."""
+        while self._ready:
+            queue = self._ready[0]
+            job = self._take_from(queue, False)
+            if job is None or not queue.count:
+                self._ready.popleft()
+                queue.is_listed = False
+                if queue.late:
+                    self._late[queue] = None
+            else:
+                self._ready.rotate(-1)
+            if job is not None:
+                return job
+        while self._late:
+            queue = next(iter(self._late))
+            del self._late[queue]
+            if (job := self._take_from(queue, True)) is not None:
+                if queue.late:
+                    self._late[queue] = None
+                return job
+        return None
+
+    def _take_from(self, queue: JobQueue, has_spare_time: bool) -> Job | None:
+        self._taken_from = queue
+        try:
+            return queue.take(has_spare_time)
+        except Exception as error:
+            fail(queue.connection, error)
+            return None
+
+    def _finish(self, queue: JobQueue, job: Job, answer: Answer) -> None:
+        try:
+            queue.finish(job, answer)
+        except Exception as error:
+            fail(queue.connection, error)
+
     async def _work(self) -> None:
-        task, queue, job = trio.lowlevel.current_task(), self.queue, None
-        self._coming -= 1
         while True:
             with trio.CancelScope() as scope:
-                streak = 0
-                while not scope.cancel_called:
-                    spent = streak and (
-                        streak == _JOBS_PER_TURN or not self._is_clean(task.context)
-                    )
-                    if spent or not queue:
-                        scope.deadline = math.inf
-                        if scope.cancel_called:
-                            break
-                        if not await self._pause(task):
-                            return
-                        streak = 0
-                        continue
-                    if self._task.may_be_cancelled():
-                        await checkpoint_if_cancelled()
-                    job = queue.popitem(last=False)[0]
-                    if not streak and len(queue) > self._coming:
-                        self._wake_worker()  # two, so that workers multiply while jobs block
-                        self._wake_worker()
-                    elif queue and not self._coming:
-                        self._wake_worker()
-                    streak += 1
-                    await self._run(job, scope)
-                    job = None
+                await self._work_in(scope)
+                return
+
+    async def _work_in(self, scope: trio.CancelScope) -> None:
+        """Until this worker is not needed, or the scope is cancelled."""
+        task, deadline, is_first = self._task.get(), inf, True
+        channel: LayerChannel | None = None  # of the last job
+        while True:
+            if self._task.may_be_cancelled():
+                await checkpoint_if_cancelled()
+            is_clean = self._is_clean(task.context)
+            is_due = channel is not None and channel.must_yield()
+            job = self._take() if is_clean and not is_due and not self._is_yielding else None
+            wanted = inf if job is None or job.is_inline else job.deadline
+            if deadline != wanted:
+                scope.deadline = deadline = wanted
             if job is not None:
-                self._stopped(job)
-                job = None
+                channel, queue = job.channel, self._taken_from
+                assert queue is not None
+                if self._has_yielded:
+                    self._has_yielded = False
+                    channel.on_woken()
+                if job.is_inline:
+                    self._finish(queue, job, self._runner.run_inline(job, queue))
+                    continue
+                self._hand_over(queue, is_first)
+                job.scope, is_first = scope, False
+                try:
+                    answer = await self._runner.run(job, queue)
+                except BaseException:
+                    self._coming += 1
+                    if scope.cancel_called:  # or else the server is ending, and leaves it in doubt
+                        self._finish(queue, job, STOPPED)
+                    raise
+                self._coming += 1
+                self._finish(queue, job, answer)
+            elif is_due or not is_clean or channel is None or not self._poll(channel):
+                if is_due:
+                    assert channel is not None
+                    channel.write_now()  # or its answers would wait for the next slow handler
+                channel, queue, is_first = None, None, True
+                if not await self._pause(task, is_clean):
+                    return
+
+    def _hand_over(self, queue: JobQueue, is_first: bool) -> None:
+        """This worker may be about to block."""
+        self._coming -= 1
+        if is_first and queue.count > self._coming:
+            self._wake_worker()  # two, so that workers multiply while jobs block
+            self._wake_worker()
+        elif not self._coming and (self._ready or self._late):
+            self._wake_worker()
+
+    def _poll(self, channel: LayerChannel) -> bool:
+        """Its client is likely to call again at once."""
+        return not self._is_yielding and channel.poll()
 
     def _is_clean(self, context: contextvars.Context) -> bool:
         """Whether the last job left no context variable for the next to see."""
-        return len(context) == len(self._variables) and (
-            not self._variables or all(context.get(key) is value for key, value in self._variables)
-        )
-
-    async def _pause(self, task: Task) -> bool:
-        """Yield, or sleep until there is work. False means that this worker is not needed."""
-
-        def abort(_: object) -> Abort:
-            del self._idle[task]
-            return Abort.SUCCEEDED
-
-        task.context = self._context.copy()  # which takes effect once the task has yielded
-        if self.queue:
-            self._coming += 1
-            await trio.lowlevel.cancel_shielded_checkpoint()
-        elif len(self._idle) < self._most_idle:
-            self._idle[task] = None
-            await trio.lowlevel.wait_task_rescheduled(abort)
-        else:
-            self._unstarted += 1
+        if len(context) != len(self._variables):
             return False
+        return not [key for key, kept in self._variables if context.get(key) is not kept]
+
+    async def _pause(self, task: Task, is_clean: bool) -> bool:
+        """Yield, or sleep until there is work. False means that this worker is not needed."""
+        self._taken_from = None
+        if not is_clean:
+            task.context = self._runner.context.copy()  # which takes effect once it has yielded
+        if (self._ready or self._late) and not self._is_yielding:
+            self._is_yielding = True
+            await cancel_shielded_checkpoint()
+            self._is_yielding, self._has_yielded = False, True
+            return True
         self._coming -= 1
+        if len(self._idle) >= _MAX_IDLE:
+            return False
+        self._idle[task] = None
+        try:
+            await Sleep(task, self)
+        except BaseException:
+            self._coming += 1
+            self._idle.pop(task, None)
+            raise
         return True

@@ -13,7 +13,7 @@ from typing import Any, Final
 from ..._bytes import FrameCursor
 from .. import features, frames
 from ..errors import ProtocolError, Reason, printable
-from ..frames import BATCH, MAX_COUNT, MAX_INLINE, OPEN, PUSHED, TRANSFERS, frame
+from ..frames import BATCH, MAX_COUNT, MAX_INLINE, OPEN, PUSHED, RESERVED, TRANSFERS, frame
 from ..records import Body
 from .block import Block
 from .events import ChannelFinished, ChannelOpened, ChannelReady, Event
@@ -296,8 +296,10 @@ class ChannelTable:
             self._land_early(self._last_pushed(frames.unpack(payload)))
 
     def _on_open(self, number: int, name: str, priority: int) -> None:
-        refusal = self._excess()
-        if not refusal and self.backlog >= self._limits.channel_backlog:
+        refusal, most = self._excess(), self._limits.channel_backlog
+        if name.startswith(RESERVED):  # a layer waits for `max_channels`, and for nothing else
+            most = max(most, self._limits.max_channels)
+        if not refusal and self.backlog >= most:
             detail = f"the peer has {self.backlog} channels that it has not accepted"
             refusal = Reason("backlog_full", detail, "Accept them there, or raise channel_backlog.")
         if refusal:

@@ -44,6 +44,8 @@ cdef class ConnectionCore:
     cpdef try_receive(self, channel, into)
     cpdef Py_ssize_t unread(self, channel)
     cpdef bint has_room(self, channel, size)
+    cpdef long long unsent_size(self, channel)
+    cpdef bint has_carriers(self)
     cpdef bint is_sending(self, channel)
     cpdef bint is_receiving(self, channel)
     cpdef watch_input(self, channel)

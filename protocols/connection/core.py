@@ -164,6 +164,14 @@ class ConnectionCore:
             self.has_urgent = True
         return has_room
 
+    def unsent_size(self, channel: int) -> int:
+        """How many bytes of its small messages wait for a rail."""
+        return self._held[channel].outbound.unsent_size()
+
+    def count_transmitted(self, channel: int) -> int:
+        """How many of its messages, from the first on, have left whole."""
+        return self._held[channel].outbound.transmitted
+
     def is_sending(self, channel: int) -> bool:
         """Whether it takes messages, now or once it has room."""
         return self._held[channel].outbound.is_open()
@@ -243,6 +251,10 @@ class ConnectionCore:
     def open_channel(self, name: str, priority: int) -> int | Reason:
         """Make a channel, or say why not."""
         return self.reason or self._channels.open(name, priority)
+
+    def give_way(self, channel: int) -> None:
+        """Let it take only half of a busy connection, whatever its priority."""
+        self._held[channel].outbound.gives_way = True
 
     def accept_channel(self) -> None:
         """The user has taken one of those that the peer opened, which makes room for another."""
@@ -383,6 +395,16 @@ class ConnectionCore:
             total += rail.bytes_sent + rail.bytes_received
         rate = self._traffic.rate(total, now)
         return rate if rate > _TRICKLE else 0.0
+
+    def has_carriers(self) -> bool:
+        """Whether any rail can carry payload now."""
+        return bool(self._striper.carriers)
+
+    def silence(self, now: float) -> float:
+        """For how long the peer has owed an answer and sent nothing, beyond a few round trips."""
+        rails = self._rails.values()
+        asked = min([rail.progress + 4 * rail.rtt for rail in rails if rail.flight], default=now)
+        return now - max(asked, max([rail.heard for rail in rails], default=asked))
 
     def overdue_rails(self, now: float) -> list[int]:
         """Those on which the peer is late to confirm something."""

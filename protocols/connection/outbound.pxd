@@ -53,15 +53,16 @@ cdef class _Queued:
 cdef class Outbound:
     cdef public object channel, rank, state, stop_reason, uncut
     cdef public long long credit, delivered
-    cdef public bint pulled, scheduled, chunks_scheduled, watched
+    cdef public bint gives_way, pulled, scheduled, chunks_scheduled, watched
     cdef public dict[object, Outgoing] _outgoing
     cdef dict[object, Grant] _grants
     cdef object _urgent, _events, _frames, _parts
     cdef list[bytes] _batch
     cdef int _batch_kind
     cdef long long _window, _max_inline, _max_size, _consumed, _wanted
-    cdef long long _batch_cost, _framed, _final_acknowledged
+    cdef long long _batch_cost, _framed, _framed_size, _taken, _final_acknowledged
 
+    cpdef long long unsent_size(self)
     cpdef bint is_open(self)
     @cython.locals(first=_Queued)
     cpdef bint has_frames(self)

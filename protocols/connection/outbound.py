@@ -191,6 +191,8 @@ class Outbound:
     ) -> None:
         self.channel = channel
         self.rank = -priority
+        self.gives_way = False
+        """Whether it leaves half of a busy connection to channels of a lower priority."""
         self._urgent, self._events = urgent, events
         self.state = _OPEN
         self.stop_reason: Reason | None = None
@@ -208,6 +210,8 @@ class Outbound:
         self._frames: deque[_Queued] = deque()
         self._parts: deque[bytes] = deque()
         self._framed = 0  # messages, and then one more for the end
+        self._framed_size = 0  # of the `_frames`
+        self._taken = 0  # as `_framed`, but of those that are in segments
         self.scheduled = False
         """Whether the scheduler knows that there are frames."""
         self.chunks_scheduled = False
@@ -231,6 +235,17 @@ class Outbound:
         if self.stop_reason:
             return self._final_acknowledged
         return min(self.delivered, min(self._outgoing, default=self.sent))
+
+    @property
+    def transmitted(self) -> int:
+        """How many messages, from the first on, have been given whole to rails."""
+        unsent = [number for number, each in self._outgoing.items() if each.ungranted]
+        unsent += [grant.outgoing.number for grant in self.uncut if grant.outgoing]
+        return min(self._taken, self.sent, *unsent)
+
+    def unsent_size(self) -> int:
+        """Of the frames that wait for a rail."""
+        return self._framed_size + self._batch_cost
 
     @property
     def finished(self) -> bool:
@@ -345,6 +360,7 @@ class Outbound:
             self._parts.append(part)
             size += len(part)
         self._frames.append(_Queued(len(parts), size, unit, self._framed))
+        self._framed_size += size
 
     def _close_batch(self) -> None:
         if self._batch:
@@ -393,8 +409,10 @@ class Outbound:
             for part in self._frame_batch():
                 segment.add(part)
             segment.receipts.append((self, self._framed))
+            self._taken = self._framed
             return
         first = self._frames.popleft()
+        self._taken, self._framed_size = first.framed, self._framed_size - first.size
         number = first.framed - 1
         if not first.parts:
             segment.add(self._push(self._outgoing[number], segment))
@@ -458,9 +476,9 @@ class Outbound:
             self._release_if_idle(outgoing)
 
     def _stop(self, reason: Reason) -> None:
-        self._final_acknowledged = self.acknowledged
+        self._final_acknowledged, self._taken = self.acknowledged, self.transmitted
         self._framed += len(self._batch)
-        self._batch, self._batch_cost = [], 0
+        self._batch, self._batch_cost, self._framed_size = [], 0, 0
         self._frames.clear()
         self._parts.clear()
         self.state, self.stop_reason = advance(SENDING, self.state, Trigger.STOP), reason

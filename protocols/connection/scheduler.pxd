@@ -2,16 +2,21 @@ cimport cython
 
 from .outbound cimport Chunk, Grant, Outbound, PushPolicy, Segment
 
-cdef Py_ssize_t HOLDING_COST, MAX_INLINE, SEND_AHEAD, _FRAMES_PER_CHUNK, _MAX_PIECES
+cdef Py_ssize_t HOLDING_COST, MAX_INLINE, SEND_AHEAD, _FRAMES_PER_CHUNK, _MAX_LEAD, _MAX_PIECES
 cdef object heappop, heappush
 
 
 cdef class Scheduler:
     cdef public object urgent, first_rank
     cdef public list with_frames, with_chunks
-    cdef long long _turn, _overtaken, _last_pushed
+    cdef list _paused
+    cdef long long _turn, _overtaken, _lead, _last_pushed
 
     cpdef add(self, Outbound outbound)
+    cdef _add_frames(self, Outbound outbound)
+    cdef bint _any_waits(self)
+    @cython.locals(lead=cython.longlong)
+    cdef _end_turn(self, Outbound outbound, Py_ssize_t size)
     cpdef on_stop(self, Outbound outbound)
     cpdef bint chunk_is_next(self)
     @cython.locals(outbound=Outbound)

@@ -1,7 +1,8 @@
 """Which channel sends next, and how far all may run ahead of the peer.
 
 Frames that keep channels moving (credit, grants) go first and need no credit. Then the highest
-priority goes; equals take turns. Among equals, frames overtake chunks, though not for ever.
+priority goes; equals take turns. Among equals, frames overtake chunks, though not for ever. Nor do
+channels that *give way*: once those are `_MAX_LEAD` ahead, they pause until others have caught up.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from .outbound import Chunk, Grant, Outbound, PushPolicy, Segment
 from .sequence import HOLDING_COST, SEND_AHEAD
 
 _FRAMES_PER_CHUNK = 256 << 10
+_MAX_LEAD = 128 << 10
 _MAX_PIECES = 64  # of a segment. More are small, and cheaper to copy than to list
 
 
@@ -25,7 +27,8 @@ class Scheduler:
         self.urgent: deque[Frame] = deque()
         self.with_frames: list[tuple[int, int, Outbound]] = []
         self.with_chunks: list[tuple[int, int, Outbound]] = []
-        self._turn = self._overtaken = 0
+        self._paused: list[Outbound] = []  # only while others wait
+        self._turn = self._overtaken = self._lead = 0
         self._last_pushed = PUSHED
         self.first_rank = 0
         """Of the most urgent channel that there has been."""
@@ -34,12 +37,31 @@ class Scheduler:
         """Give it a turn for its frames, and one for its chunks, where it lacks one."""
         if not outbound.scheduled and outbound.has_frames():
             outbound.scheduled = True
-            self._turn += 1
-            heappush(self.with_frames, (outbound.rank, self._turn, outbound))
+            if outbound.gives_way and self._lead == _MAX_LEAD and self._any_waits():
+                self._paused.append(outbound)
+            else:
+                self._add_frames(outbound)
         if not outbound.chunks_scheduled and outbound.uncut:
             outbound.chunks_scheduled = True
             self._turn += 1
             heappush(self.with_chunks, (outbound.rank, self._turn, outbound))
+
+    def _add_frames(self, outbound: Outbound) -> None:
+        self._turn += 1
+        heappush(self.with_frames, (outbound.rank, self._turn, outbound))
+
+    def _any_waits(self) -> bool:
+        return bool(self.with_frames) or bool(self.with_chunks)
+
+    def _end_turn(self, outbound: Outbound, size: int) -> None:
+        """It has sent so much."""
+        lead = self._lead + size if outbound.gives_way else self._lead - size
+        self._lead = max(0, min(lead, _MAX_LEAD))
+        self.add(outbound)
+        if self._paused and not (self._lead and self._any_waits()):
+            for paused in self._paused:
+                self._add_frames(paused)
+            self._paused.clear()
 
     def on_stop(self, outbound: Outbound) -> None:
         """It has dropped some blocks that it had yet to send."""
@@ -47,6 +69,7 @@ class Scheduler:
             outbound.chunks_scheduled = False
             self.with_chunks = [each for each in self.with_chunks if each[2] is not outbound]
             heapify(self.with_chunks)
+            self._end_turn(outbound, 0)
 
     def chunk_is_next(self) -> bool:
         if not self.with_chunks or not self.with_frames:
@@ -78,10 +101,10 @@ class Scheduler:
             if segment.size and outbound.needs_own_segment():
                 break
             heappop(self.with_frames)
-            outbound.scheduled = False
+            outbound.scheduled, start = False, segment.size
             if outbound.has_frames():
                 outbound.take_frames(segment, push)
-                self.add(outbound)
+            self._end_turn(outbound, segment.size - start)
         if len(segment.body) > _MAX_PIECES:
             segment.body = [b"".join(segment.body)]
         self._last_pushed = segment.last_pushed
@@ -107,7 +130,7 @@ class Scheduler:
         if grant.cut == grant.size:
             del outbound.uncut[index]
         outbound.chunks_scheduled = False
-        self.add(outbound)
+        self._end_turn(outbound, chunk.size)
         self._overtaken = 0
         return chunk
 
@@ -115,6 +138,7 @@ class Scheduler:
         self.urgent.clear()
         self.with_frames.clear()
         self.with_chunks.clear()
+        self._paused.clear()
 
 
 class SentSegments:

@@ -208,7 +208,7 @@ async def test_large_results_that_nobody_fetches_are_forgotten(fabric):
             with trio.move_on_after(step * 10e-6):
                 await rig.client.call("blob", MIB)
         await trio.sleep(1)
-        assert rig.client._calls.places == 2048
+        assert rig.client._router.tables[0].count_open() == 0
         assert rig.theirs.statistics().channels == 1
 
 

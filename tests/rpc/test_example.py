@@ -54,7 +54,9 @@ def test_arguments_keywords_bytes_and_streams(call):
 def test_failures_have_their_exit_status(call):
     missing = call("get", '"missing"', "--json")
     assert missing.exit_code == 1
-    assert json.loads(missing.stdout) == {"error": {"type": "KeyError", "message": "'missing'"}}
+    assert json.loads(missing.stdout) == {
+        "error": {"type": "KeyError", "message": "'missing'", "code": "unknown", "details": None}
+    }
     assert "UnknownMethod" in call("nope").stderr
     assert call("get", "unquoted").exit_code == 2
     late = call("get", '"a"', "--timeout", "0.000001")

@@ -153,7 +153,8 @@ async def test_a_client_that_ignores_the_limit_is_dropped(fabric):
             header = envelopes.REQUEST.pack(envelopes.CALL, number, math.inf)
             assert LayerChannel(channel).try_send(header + msgpack.packb(["wait", [0], {}]))
         with pytest.raises(messenger.ChannelBroken, match="too many"):
-            await channel.receive()
+            async for _ in channel:
+                pass
         assert await rig.client.call("later", 1) == 1
 
 

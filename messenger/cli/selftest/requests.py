@@ -11,10 +11,11 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ..._api.channel import RESERVED, Channel
+from ..._api.channel import Channel
 from ..._config.units import MIB
 from ..._errors import Explained
 from ...protocols.errors import ProtocolError, Reason
+from ...protocols.frames import RESERVED
 from .reasons import refusal
 
 LAYER = "selftest"

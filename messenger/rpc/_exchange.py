@@ -1,0 +1,228 @@
+"""The calling end of a stream, a large request or a large result: each has a channel to itself."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgpack
+import trio
+
+from .._api.layer import ABANDONED, LayerChannel, Sleep, size_of, wait_to_open
+from .._errors import ChannelBroken, ClosedError, DecodeError
+from ..protocols import features, rpc
+from ..protocols.errors import ProtocolError, printable
+from ._calls import CallTable
+from ._errors import DEADLINE_EXCEEDED, MAX_CODE, NOT_SERVING, RemoteError, is_orderly, lost
+from ._outgoing import OutgoingCall
+from ._waiting import IN_DOUBT, NEVER_SENT
+
+_REFUSALS = ("too_many_channels", "backlog_full")
+_REQUEST_AND_ARGUMENTS = 2  # messages
+
+
+class Exchange:
+    """One attempt at a call. Open it and wait for it within `guard`, and end with `close`."""
+
+    def __init__(self, call: OutgoingCall) -> None:
+        assert call.table is not None
+        self._call, self._table, self._large = call, call.table, call.table.large
+        self._hears_start = bool(call.table.channel.features & features.CALLS)
+        self._admitted: int | None = None  # the size for which it was
+        self._early = 0
+        self._has_started = self._has_run = False
+        self._items: deque[Any] = deque()
+        self._end: tuple[int, bytes] | None = None
+        self._scope = trio.CancelScope()
+        self._eviction: Exception | None = None
+        self.failure: Exception | None = None
+        """What `receive` has raised for the server's last answer."""
+        self.channel: LayerChannel | None = None
+        self._large.evictors[self._evict] = None
+
+    def close(self) -> None:
+        """This cancels the handler."""
+        self._large.evictors.pop(self._evict, None)
+        if self.channel is None:
+            self._leave()
+        else:
+            self.channel.close(ABANDONED)  # so that an upload cut short never looks whole
+
+    def _leave(self) -> None:
+        size, self._admitted = self._admitted, None
+        if size is not None:
+            self._large.leave(size, self._early)
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Raise `CallLost` if the connection fails, or if the call is to move to another."""
+        try:
+            with self._scope:
+                yield
+                return
+        except ClosedError as error:
+            if self.channel is None and not self._has_run:
+                raise
+            raise self.lost(error) from None
+        assert self._eviction is not None
+        raise self.lost(self._eviction)
+
+    def _evict(self, cause: Exception, repeat: bool) -> None:
+        if not self._may_have_run(cause) or (repeat and self._call.is_repeatable()):
+            self._eviction = cause
+            self._scope.cancel()
+
+    def lost(self, cause: Exception) -> Exception:
+        return lost(cause, may_have_run=self._may_have_run(cause))
+
+    def _may_have_run(self, cause: Exception) -> bool:
+        if self._has_run or self.channel is None:
+            return self._has_run
+        if is_orderly(cause) and not self._has_started:
+            is_refusal = isinstance(cause, ChannelBroken) and cause.reason.code in _REFUSALS
+            if self._hears_start or is_refusal:
+                return False
+        return self.channel.count_transmitted() >= _REQUEST_AND_ARGUMENTS
+
+    # Opening
+
+    async def fetch(self, result_id: int) -> None:
+        self._has_run = True
+        await wait_to_open(self._table.connection, is_urgent=True)
+        await self._send_request(rpc.REQUEST.pack(rpc.FETCH, result_id, math.inf))
+
+    async def request(self) -> None:
+        """Send the call, which has a `body`. If that is large, wait until the server can run it."""
+        call, size = self._call, 0
+        if isinstance(call.body, list):
+            size = size_of(call.body)
+            await self._admit(call.body[0].nbytes if self._hears_start else size)
+        if call.kind == rpc.NOTIFY and self._table.notifiers:
+            await _wait_until_read(self._table)
+        await wait_to_open(self._table.connection, is_urgent=False)
+        self._table.check_open()
+        request = rpc.REQUEST.pack(call.kind, size, call.deadline - trio.current_time())
+        channel = await self._send_request(request + msgpack.packb([call.name[:200]]))
+        if size and self._hears_start:
+            channel.call_on_input(self._leave_if_answered)
+            self._leave_if_answered()
+            if (
+                self._admitted is not None
+                and channel.is_connected()
+                and self._large.try_send_early(size)
+            ):
+                self._early = size
+            else:
+                await self.wait_started()
+        try:
+            if self._end is None:
+                await channel.send_encoded(call.encode(0) if call.body is None else call.body)
+        except ChannelBroken:
+            await self.wait_item()  # which says why
+        finally:
+            call.drop_body()
+
+    async def _admit(self, size: int) -> None:
+        if not self._large.try_admit(size):
+            self._call.drop_body()  # any number may wait here, so none keeps a copy
+            await self._large.admit(size, self._call.deadline)
+        self._admitted = size
+
+    async def _send_request(self, request: bytes) -> LayerChannel:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        try:
+            self.channel = LayerChannel.open(self._table.connection, rpc.SINGLE, 0, self._leave)
+            await self.channel.public.send(request)
+        except ChannelBroken as error:
+            raise self.lost(error) from None
+        return self.channel
+
+    def _leave_if_answered(self) -> None:
+        if self.channel is not None and self.channel.has_unread():
+            self._leave()
+
+    # Receiving
+
+    async def wait_started(self) -> None:
+        while self._hears_start and not self._has_started and not self._items and self._end is None:
+            await self._read()
+        self._check_refusal()
+
+    async def wait_item(self) -> None:
+        while not self._items and self._end is None:
+            await self._read()
+        self._check_refusal()
+
+    def _check_refusal(self) -> None:
+        if self._end is not None and self._end[0] == rpc.REFUSED:
+            raise lost(ChannelBroken(NOT_SERVING), may_have_run=False)
+
+    async def _read(self) -> None:
+        assert self.channel is not None
+        try:
+            message = await self.channel.public.receive()
+            if type(message) is not bytes:
+                self._items.append(rpc.parse_value(message))
+                return
+            kind, _, body = rpc.parse_answer(message)
+        except (ChannelBroken, ProtocolError, trio.EndOfChannel) as error:
+            if self._end is None:  # or else another task has just taken it
+                raise self.lost(error) from None
+            return
+        if kind == rpc.STARTED:
+            self._has_started = True
+        else:
+            self._end = kind, body
+
+    async def receive(self) -> Any:
+        """The next value. After the last, raise `trio.EndOfChannel` or the handler's error."""
+        if self._items or self._end is not None:
+            await trio.lowlevel.checkpoint()
+        while not self._items and self._end is None:
+            await self._read()
+        if self._items:
+            return self._items.popleft()
+        assert self._end is not None
+        if self._end[0] == rpc.END:
+            raise trio.EndOfChannel
+        self.failure = await failure_of(*self._end, self._table, self._call.deadline)
+        raise self.failure
+
+
+async def _wait_until_read(table: CallTable) -> None:
+    """Wait until the server has queued every small request so far, so as not to overtake one."""
+    pending = table.submit(rpc.CALL, b"", trio.current_time(), math.inf)
+    pending.is_repeatable = True
+    try:
+        if not pending.kind:
+            await Sleep(pending.task, pending)
+            table.on_woken()
+    finally:
+        table.abandon(pending)
+    if pending.kind in (NEVER_SENT, IN_DOUBT):
+        raise lost(pending.body, may_have_run=False)
+
+
+async def failure_of(kind: int, body: Any, table: CallTable, deadline: float) -> Exception:
+    """The exception for any answer but a result."""
+    if kind in (NEVER_SENT, IN_DOUBT):
+        return lost(body, may_have_run=kind == IN_DOUBT)
+    if kind == rpc.REFUSED:
+        return lost(ChannelBroken(NOT_SERVING), may_have_run=False)
+    if kind == rpc.ERROR:
+        return RemoteError(*rpc.parse_error(body))
+    if kind == rpc.FAILED:
+        try:
+            name, message, code, details = rpc.parse_failure(table.channel.decode(body))
+        except (DecodeError, ProtocolError) as error:
+            return DecodeError(f"the call failed, and its error cannot be decoded: {error}")
+        return RemoteError(name, message, printable(code, MAX_CODE), details)
+    if kind != rpc.STOPPED or deadline == math.inf:
+        return lost(ProtocolError("the peer's answer does not suit the call"), may_have_run=True)
+    # The server's clock may run a little fast. The caller's own scope should have the last word.
+    await trio.sleep_until(deadline)
+    text = "the deadline that the call began with has passed"
+    return RemoteError("TooSlowError", text, DEADLINE_EXCEEDED)

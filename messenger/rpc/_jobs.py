@@ -1,0 +1,233 @@
+"""One connection's calls at the server, from their arrival until they are answered.
+
+Each job says what it *needs* in order to start, and waits behind those that need the same. The next
+to start is the oldest whose needs can be met. So jobs start in order, except that none waits for
+something that it does not need itself.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Final, TypeAlias
+
+import trio
+
+from .._api.layer import Connection, Encoded, LayerChannel, MethodMeter, RunningCall, trio_clock
+from ..protocols import rpc
+from ..protocols.rpc import CALL, NOTIFY, STREAM
+from ._duration import Duration
+from ._errors import CANCELLED, DEADLINE_EXCEEDED
+from ._memory import MemoryAccount, MemoryLimit
+from ._service import Method
+
+Answer: TypeAlias = tuple[int, Encoded]
+END: Answer = rpc.END, b""
+STOPPED: Answer = rpc.STOPPED, b""
+
+# What a job may need.
+_PLACE: Final = 1  # among the calls that are running
+_STREAM_PLACE: Final = 2
+_ARGUMENTS: Final = 4  # memory for them
+_RESULTS: Final = 8
+_SPARE_TIME: Final = 16  # it is late, so it runs only if no other can
+_SKEW = 0.02  # a caller's deadline passes this much before ours, or less
+
+
+class ServedMethod:
+    """A method, and what one server has seen of it."""
+
+    def __init__(self, name: str, method: Method, meter: MethodMeter) -> None:
+        self.name, self.method, self.meter = name, method, meter
+        self.is_inline = True
+        """Whether it never waits, and so needs no place."""
+        self.duration = Duration()
+        self.is_bulky = False
+        """Whether its last result had to be held."""
+
+
+class Job:
+    """A call, notification or stream. `on_answer` is given its answer, once."""
+
+    def __init__(
+        self,
+        kind: int,
+        number: int,
+        served: ServedMethod,
+        body: bytes | None,
+        channel: LayerChannel,
+        on_answer: Callable[[Job, Answer], None] | None,
+    ) -> None:
+        """With no body, its arguments are the channel's next message."""
+        self.kind, self.number, self.served, self.body = kind, number, served, body
+        self.channel, self.on_answer = channel, on_answer
+        self.is_inline = served.is_inline and body is not None
+        self.size = 0
+        """Of the arguments that have yet to come."""
+        self.arrived = self.started = self.deadline = 0.0
+        self.order = self.needs = 0
+        self.has_started = self.is_cancelled = False
+        self.scope: trio.CancelScope | None = None
+        self.error: str | None = None
+        """The code with which it failed."""
+
+
+class JobQueue:
+    """The jobs of one connection. Its channels `add` them, and the `Workers` `take` them."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        limit: int,
+        arguments: MemoryLimit,
+        results: MemoryLimit,
+        on_ready: Callable[[JobQueue], None],
+    ) -> None:
+        """`on_ready` is called when a job may be able to start, unless `is_listed`."""
+        self.connection, self._on_ready, self._clock = connection, on_ready, trio_clock()
+        self._places = self._stream_places = limit
+        self._arguments = MemoryAccount(arguments, self._wake)
+        self.results = MemoryAccount(results, self._wake)
+        """Whoever holds a result charges this."""
+        self._waiting: dict[int, OrderedDict[Job, None]] = {}  # by their needs
+        self._running: dict[Job, None] = {}  # but for those that run inline
+        self._added = 0
+        self.count = self.notifications = self.late = 0
+        """Of the jobs that wait."""
+        self.is_listed = False
+        self._emptied: trio.Event | None = None
+
+    def add(self, job: Job, now: float, seconds: float) -> None:
+        self._added += 1
+        job.order, job.arrived, job.deadline = self._added, now, now + seconds
+        needs = _STREAM_PLACE if job.kind == STREAM else _PLACE
+        if job.is_inline and not (job.kind == NOTIFY and self._waiting.get(_PLACE)):
+            needs = 0  # or else it would overtake another notification
+        self._join(job, needs | _ARGUMENTS if job.size else needs)
+        self._wake()
+
+    def _join(self, job: Job, needs: int) -> None:
+        jobs = self._waiting.get(needs)
+        if jobs is None:
+            jobs = self._waiting[needs] = OrderedDict()
+        jobs[job], job.needs = None, needs
+        self._count(job, 1)
+
+    def _leave(self, job: Job) -> None:
+        del self._waiting[job.needs][job]
+        self._count(job, -1)
+
+    def _count(self, job: Job, change: int) -> None:
+        self.count += change
+        if job.kind == NOTIFY:
+            self.notifications += change
+        elif job.needs & _SPARE_TIME:
+            self.late += change
+
+    def _wake(self) -> None:
+        if self.count and not self.is_listed:
+            self._on_ready(self)
+
+    def take(self, has_spare_time: bool) -> Job | None:
+        """Start the next job that can. Those that have expired are answered on the way."""
+        now = self._clock.now()
+        while (job := self._oldest(has_spare_time, now)) is not None:
+            self._leave(job)
+            needs = job.needs
+            if job.deadline <= now:
+                self.finish(job, STOPPED)
+                continue
+            if job.kind == CALL:
+                if job.served.is_bulky:
+                    needs |= _RESULTS
+                if job.served.duration.is_late(job.arrived, job.deadline, now):
+                    needs |= _SPARE_TIME
+            if needs == job.needs or not needs & ~self._available(has_spare_time):
+                self._start(job, now)
+                return job
+            self._join(job, needs)
+        return None
+
+    def _oldest(self, has_spare_time: bool, now: float) -> Job | None:
+        oldest, lacking = None, ~self._available(has_spare_time)
+        for jobs in self._waiting.values():
+            if jobs:
+                job = next(iter(jobs))
+                is_due = not job.needs & lacking or job.deadline <= now
+                if is_due and (oldest is None or job.order < oldest.order):
+                    oldest = job
+        return oldest
+
+    def _available(self, has_spare_time: bool) -> int:
+        return (
+            (_PLACE if self._places else 0)
+            | (_STREAM_PLACE if self._stream_places else 0)
+            | (_ARGUMENTS if self._arguments.has_room() else 0)
+            | (_RESULTS if self.results.has_room() else 0)
+            | (_SPARE_TIME if has_spare_time else 0)
+        )
+
+    def _start(self, job: Job, now: float) -> None:
+        job.has_started, job.started = True, now
+        if job.needs & _PLACE:
+            self._places -= 1
+        elif job.needs & _STREAM_PLACE:
+            self._stream_places -= 1
+        if job.size:
+            self._arguments.charge(job.size)
+        if not job.is_inline:
+            self._running[job] = None
+
+    def cancel(self, job: Job) -> None:
+        """Nobody waits for its answer any more."""
+        if job.on_answer is None or job.is_cancelled:
+            return
+        job.is_cancelled = True
+        if not job.has_started:
+            self._leave(job)
+            self.finish(job, STOPPED)
+        elif job.scope is not None:
+            job.scope.cancel()
+
+    def finish(self, job: Job, answer: Answer) -> None:
+        now, is_stopped = self._clock.now(), answer is STOPPED
+        job.scope = job.body = None
+        if job.has_started:
+            self._end(job)
+            job.served.duration.add(now - job.started, not is_stopped)
+        if is_stopped and job.error is None:
+            job.error = DEADLINE_EXCEEDED if job.deadline - now < _SKEW else CANCELLED
+        job.served.meter.record(now - job.arrived, job.error)
+        self.answer(job, answer)
+        if self._emptied is not None and not self.count and not self._running:
+            self._emptied.set()
+
+    def answer(self, job: Job, answer: Answer) -> None:
+        """Only the first counts."""
+        on_answer, job.on_answer = job.on_answer, None
+        if on_answer is not None:
+            on_answer(job, answer)
+
+    def _end(self, job: Job) -> None:
+        if job.needs & _PLACE:
+            self._places += 1
+        elif job.needs & _STREAM_PLACE:
+            self._stream_places += 1
+        if job.size:
+            self._arguments.refund(job.size)
+        if not job.is_inline:
+            del self._running[job]
+        self._wake()
+
+    async def wait_empty(self) -> None:
+        """For when no more are added."""
+        if self.count or self._running:
+            self._emptied = trio.Event()
+            await self._emptied.wait()
+
+    def describe(self) -> tuple[list[RunningCall], int]:
+        peer = self.connection.peer.name
+        running = [
+            RunningCall(peer, job.served.name, job.arrived, job.deadline) for job in self._running
+        ]
+        return running, self.count

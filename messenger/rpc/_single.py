@@ -1,0 +1,85 @@
+"""Serves a channel that carries one stream, one large request or one large result."""
+
+from __future__ import annotations
+
+import trio
+
+from .._api.layer import LayerChannel, max_message_size
+from ..protocols import rpc
+from ..protocols.errors import ProtocolError
+from ..protocols.rpc import ANSWER, CALL, FETCH, NOTIFY, STREAM
+from ._errors import UNAVAILABLE
+from ._held import HeldResults
+from ._jobs import END, Answer, Job, JobQueue
+from ._runner import Runner
+from ._shared import refusal
+
+
+async def serve_single(
+    channel: LayerChannel, runner: Runner, queue: JobQueue, held: HeldResults, *, is_refusing: bool
+) -> None:
+    """Return once the client has the answer."""
+    arrived = trio.current_time()
+    kind, number, seconds, named = rpc.parse_request(await channel.public.receive())
+    if kind == FETCH:
+        return await _send_held(channel, held, number)
+    if kind not in (CALL, NOTIFY, STREAM):
+        raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
+    if is_refusing:
+        return await _send_last(channel, refusal(channel))
+    job = Job(kind, 0, runner.peek(named), None, channel, None)
+    job.size = min(number, max_message_size(queue.connection))
+    answer = await _run(job, queue, held, arrived, seconds)
+    if isinstance(answer, int):
+        return await _send_held(channel, held, answer)
+    return await _send_last(channel, answer)
+
+
+async def _run(
+    job: Job, queue: JobQueue, held: HeldResults, arrived: float, seconds: float
+) -> Answer | int:
+    """Give its answer, or the id of its result if that is large."""
+    outcome: Answer | int = END
+    answered = trio.Event()
+
+    def on_answer(job: Job, answer: Answer) -> None:
+        nonlocal outcome
+        kind, body = answer
+        if kind == rpc.RESULT:
+            job.served.is_bulky = isinstance(body, list)
+        outcome = held.add(body) if isinstance(body, list) else answer
+        answered.set()
+
+    def cancel_if_caller_left() -> None:
+        if not job.channel.is_sending():
+            queue.cancel(job)
+
+    job.on_answer = on_answer
+    queue.add(job, arrived, seconds)
+    try:
+        job.channel.call_on_input(cancel_if_caller_left)
+        cancel_if_caller_left()
+        await answered.wait()
+    except trio.Cancelled:
+        job.error = UNAVAILABLE
+        raise
+    finally:
+        job.channel.call_on_input(None)
+        queue.cancel(job)
+    return outcome
+
+
+async def _send_held(channel: LayerChannel, held: HeldResults, result_id: int) -> None:
+    with held.sending(result_id) as parts:
+        if parts is not None:  # or else its caller has given up
+            await _send_last(channel, (rpc.RESULT, parts))
+
+
+async def _send_last(channel: LayerChannel, answer: Answer) -> None:
+    kind, body = answer
+    if kind == rpc.RESULT:
+        await channel.send_encoded(body)
+        kind, body = END
+    assert isinstance(body, bytes)
+    await channel.public.send(ANSWER.pack(kind, 0) + body)
+    await channel.public.flush()
