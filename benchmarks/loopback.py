@@ -73,6 +73,13 @@ def calls(options):
     yield from compare(title, "rpc", SMALL, targets={peers.UvloopStream: 1.75})
     title = "64 in flight, async handler and deadline"
     yield from compare(title, "rpc", SMALL, targets={peers.Grpc: 12}, ours=peers.MessengerAsync)
+    title = "typed, through rpc.connect, plain handler"
+    yield from compare(
+        title, "rpc", SMALL, targets={peers.Messenger: 0.7}, ours=peers.MessengerTyped
+    )
+    title = "typed, through rpc.connect, async handler and deadline"
+    rivals = {peers.MessengerAsync: 0.7, peers.Grpc: None}
+    yield from compare(title, "rpc", SMALL, targets=rivals, ours=peers.MessengerTypedAsync)
     title = f"{CROWD} connections, each with a 4 KiB call in flight"
     yield from compare(title, "crowd", 4096, targets={peers.UvloopStream: 1})
 

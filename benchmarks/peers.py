@@ -9,8 +9,9 @@ import os
 import socket
 import ssl
 import struct
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, Protocol
 
 import msgpack
 import trio
@@ -87,6 +88,49 @@ class MessengerAsync(Messenger):
         while meter.tick():
             with trio.fail_after(30):
                 assert await client.call("echo", BODY) == BODY
+
+
+@dataclass
+class Body:
+    """`BODY`, declared."""
+
+    method: str
+    key: str
+    n: int
+    value: bytes
+
+
+class Echo(Protocol):
+    async def echo(self, body: Body) -> Body: ...
+
+
+class MessengerTyped(Messenger):
+    """A stub from `rpc.connect`, whose values are checked and converted at both ends."""
+
+    name = "messenger, typed"
+
+    async def serve_rpc(self) -> None:
+        await messenger.rpc.serve(self.messenger, messenger.rpc.Service.of(Echo, self))
+
+    async def caller(self, client: Any, meter: Meter) -> None:
+        stub, body = client.stub(Echo), Body(**BODY)
+        while meter.tick():
+            assert await stub.echo(body) == body
+
+    async def run_rpc(self, meter: Meter) -> None:
+        async with messenger.rpc.connect(self.messenger, self.address) as client:
+            await self.loop.gather([lambda: self.caller(client, meter)] * self.in_flight)
+
+
+class MessengerTypedAsync(MessengerTyped):
+    name = "messenger, typed, async handler and deadline"
+    echo = staticmethod(MessengerAsync.echo)
+
+    async def caller(self, client: Any, meter: Meter) -> None:
+        stub, body = client.stub(Echo), Body(**BODY)
+        while meter.tick():
+            with trio.fail_after(30):
+                assert await stub.echo(body) == body
 
 
 class MessengerEncrypted(Messenger):

@@ -17,6 +17,7 @@ from ..protocols import features, rpc
 from ..protocols.errors import ProtocolError, printable
 from ._calls import CallTable
 from ._errors import DEADLINE_EXCEEDED, MAX_CODE, NOT_SERVING, RemoteError, is_orderly, lost
+from ._large import Admission
 from ._outgoing import OutgoingCall
 from ._waiting import IN_DOUBT, NEVER_SENT
 
@@ -31,8 +32,7 @@ class Exchange:
         assert call.table is not None
         self._call, self._table, self._large = call, call.table, call.table.large
         self._hears_start = bool(call.table.channel.features & features.CALLS)
-        self._admitted: int | None = None  # the size for which it was
-        self._early = 0
+        self._admission: Admission | None = None
         self._has_started = self._has_run = False
         self._items: deque[Any] = deque()
         self._end: tuple[int, bytes] | None = None
@@ -46,15 +46,14 @@ class Exchange:
     def close(self) -> None:
         """This cancels the handler."""
         self._large.evictors.pop(self._evict, None)
-        if self.channel is None:
-            self._leave()
-        else:
+        if self.channel is not None:
+            self.channel.call_on_input(None)
             self.channel.close(ABANDONED)  # so that an upload cut short never looks whole
-
-    def _leave(self) -> None:
-        size, self._admitted = self._admitted, None
-        if size is not None:
-            self._large.leave(size, self._early)
+        elif self._admission is not None:
+            self._admission.leave()
+        if self._admission is not None and self._call.kind == rpc.CALL:
+            seconds = trio.current_time() - self._admission.began
+            self._large.queue.duration.add(seconds, self._end is not None)
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -106,16 +105,10 @@ class Exchange:
         self._table.check_open()
         request = rpc.REQUEST.pack(call.kind, size, call.deadline - trio.current_time())
         channel = await self._send_request(request + msgpack.packb([call.name[:200]]))
-        if size and self._hears_start:
+        if self._admission is not None and self._hears_start:
             channel.call_on_input(self._leave_if_answered)
             self._leave_if_answered()
-            if (
-                self._admitted is not None
-                and channel.is_connected()
-                and self._large.try_send_early(size)
-            ):
-                self._early = size
-            else:
+            if not (channel.is_connected() and self._admission.try_send_early(size)):
                 await self.wait_started()
         try:
             if self._end is None:
@@ -126,23 +119,24 @@ class Exchange:
             call.drop_body()
 
     async def _admit(self, size: int) -> None:
-        if not self._large.try_admit(size):
+        self._admission = self._large.try_admit(size)
+        if self._admission is None:
             self._call.drop_body()  # any number may wait here, so none keeps a copy
-            await self._large.admit(size, self._call.deadline)
-        self._admitted = size
+            self._admission = await self._large.admit(size, self._call.deadline)
 
     async def _send_request(self, request: bytes) -> LayerChannel:
         await trio.lowlevel.checkpoint_if_cancelled()
+        on_finished = self._admission.leave if self._admission else None
         try:
-            self.channel = LayerChannel.open(self._table.connection, rpc.SINGLE, 0, self._leave)
+            self.channel = LayerChannel.open(self._table.connection, rpc.SINGLE, 0, on_finished)
             await self.channel.public.send(request)
         except ChannelBroken as error:
             raise self.lost(error) from None
         return self.channel
 
     def _leave_if_answered(self) -> None:
-        if self.channel is not None and self.channel.has_unread():
-            self._leave()
+        if self._admission and self.channel and self.channel.has_unread():
+            self._admission.leave()
 
     # Receiving
 
