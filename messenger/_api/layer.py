@@ -72,6 +72,7 @@ __all__ = [
     "is_connected",
     "is_frozen",
     "is_open",
+    "is_refused",
     "max_message_size",
     "open_background",
     "parse_size",
@@ -167,6 +168,11 @@ async def wait_to_open(connection: Connection, *, is_urgent: bool) -> None:
 def is_connected(connection: Connection) -> bool:
     """Whether any rail can carry messages now."""
     return connection._core.has_carriers()
+
+
+def is_refused(connection: Connection) -> bool:
+    """Whether it has dialled its address again, and found that nothing listens there."""
+    return connection._paths.machine.is_refused
 
 
 def ping(connection: Connection) -> None:

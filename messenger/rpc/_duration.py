@@ -7,7 +7,9 @@ It is not dropped, since the estimate may be wrong, and order is kept for as lon
 
 from __future__ import annotations
 
-_MARGIN = 1 / 8  # of a call's time, for the network and for the event loops at both ends
+# Shares of a call's time.
+_MIN_MARGIN, _MAX_MARGIN = 1 / 8, 7 / 8
+_RISE, _FALL = 1 / 16, 1 / 512  # so about one answer in 32 comes too late
 
 
 class Duration:
@@ -15,9 +17,12 @@ class Duration:
 
     def __init__(self) -> None:
         self._mean = self._deviation = 0.0
+        self._margin = _MIN_MARGIN  # for the way back, which this end cannot time
 
     def add(self, seconds: float, is_whole: bool) -> None:
         """A call that was cut short shows only that it needed longer."""
+        if is_whole:
+            self._margin = max(self._margin - _FALL, _MIN_MARGIN)
         if not self._mean:
             self._mean = seconds
         elif is_whole or seconds > self._mean:
@@ -25,6 +30,10 @@ class Duration:
             self._mean += error / 8
             self._deviation += (abs(error) - self._deviation) / 4
 
+    def on_missed(self) -> None:
+        """A call was answered, but its caller had left before the answer came."""
+        self._margin = min(self._margin + _RISE, _MAX_MARGIN)
+
     def is_late(self, began: float, deadline: float, now: float) -> bool:
-        margin = (deadline - began) * _MARGIN
-        return now - began > margin and deadline - now < self._mean + 2 * self._deviation + margin
+        whole, needed = deadline - began, self._mean + 2 * self._deviation
+        return now - began > whole * _MIN_MARGIN and deadline - now < needed + whole * self._margin

@@ -40,7 +40,7 @@ class Error(MessengerError):
         return f"{self.code}: {self.message}"
 
 
-class Rejected(MessengerError):
+class BadCall(MessengerError):
     """The call is at fault, and not its handler. The caller sees this type and code."""
 
     def __init__(self, type: str, message: object, code: str = INVALID_ARGUMENT) -> None:

@@ -22,6 +22,7 @@ from ._outgoing import OutgoingCall
 from ._waiting import IN_DOUBT, NEVER_SENT
 
 _REFUSALS = ("too_many_channels", "backlog_full")
+_LEFT = ClosedError("its caller left before its end")
 _REQUEST_AND_ARGUMENTS = 2  # messages
 
 
@@ -38,8 +39,8 @@ class Exchange:
         self._end: tuple[int, bytes] | None = None
         self._scope = trio.CancelScope()
         self._eviction: Exception | None = None
-        self.failure: Exception | None = None
-        """What `receive` has raised for the server's last answer."""
+        self.failure: Exception | None = _LEFT
+        """How it has ended, as far as `receive` has told its caller. None is success."""
         self.channel: LayerChannel | None = None
         self._large.evictors[self._evict] = None
 
@@ -164,7 +165,8 @@ class Exchange:
             kind, _, body = rpc.parse_answer(message)
         except (ChannelBroken, ProtocolError, trio.EndOfChannel) as error:
             if self._end is None:  # or else another task has just taken it
-                raise self.lost(error) from None
+                self.failure = self.lost(error)
+                raise self.failure from None
             return
         if kind == rpc.STARTED:
             self._has_started = True
@@ -181,6 +183,7 @@ class Exchange:
             return self._items.popleft()
         assert self._end is not None
         if self._end[0] == rpc.END:
+            self.failure = None
             raise trio.EndOfChannel
         self.failure = await failure_of(*self._end, self._table, self._call.deadline)
         raise self.failure

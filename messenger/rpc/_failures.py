@@ -14,7 +14,7 @@ from .._log import Repeats, log
 from ..protocols import features, rpc
 from ..protocols.errors import printable
 from ._envelopes import room_in
-from ._errors import INVALID_ARGUMENT, UNKNOWN, Error, Rejected, RemoteError, is_deliberate
+from ._errors import INVALID_ARGUMENT, UNKNOWN, Error, BadCall, RemoteError, is_deliberate
 from ._jobs import END, Answer, Job
 from ._service import Call
 
@@ -46,7 +46,7 @@ class FailureReporter:
             error = error.exceptions[0]
         failure = _expected(error) or Failure(type(error).__name__, _text_of(error))
         if call and _is_wrong_call(error, job.served.method.function, call):
-            failure = failure._replace(code=INVALID_ARGUMENT)
+            failure = Failure(failure.type, failure.message, INVALID_ARGUMENT)
         is_hidden = self._hides_errors and failure.code == UNKNOWN and not isinstance(error, Error)
         level = logging.INFO
         if is_hidden:  # nobody else hears of these two
@@ -91,7 +91,7 @@ def encode_failure(failure: Failure, channel: LayerChannel) -> Answer:
 
 
 def _expected(error: BaseException) -> Failure | None:
-    if isinstance(error, Rejected):
+    if isinstance(error, BadCall):
         return Failure(error.type, str(error), error.code)
     if isinstance(error, Error) or (isinstance(error, RemoteError) and is_deliberate(error)):
         return Failure(Error.__name__, error.message, str(error.code), error.details)

@@ -8,12 +8,12 @@ from typing import Any
 
 import trio
 
-from .._api.layer import CurrentTask, Encoded, MeterTable, release, trio_clock
+from .._api.layer import OTHER, CurrentTask, Encoded, MeterTable, release, trio_clock
 from .._errors import DecodeError, EncodeError
 from ..protocols import features
 from ..protocols.rpc import NOTIFY, RESULT, parse_value
 from ._calls import CallTable
-from ._errors import CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE, UNKNOWN, CallLost, RemoteError
+from ._errors import CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE, UNIMPLEMENTED, UNKNOWN, CallLost, RemoteError
 from ._interface import TypedMethod
 from ._waiting import PendingCall
 
@@ -154,9 +154,12 @@ class OutgoingCall:
 
     def end(self, error: BaseException | None) -> None:
         self.end_attempt()
+        if isinstance(error, EncodeError):
+            return  # no call was made
         now = self.router.clock.now()
         code = None if error is None else _code_of(error, now >= self.deadline)
-        self.router.meters.find(self.name).record(now - self._began, code)
+        name = OTHER if code == UNIMPLEMENTED and self.name not in self.router.meters.meters else self.name
+        self.router.meters.find(name).record(now - self._began, code)
 
 
 def _code_of(error: BaseException, is_overdue: bool) -> str:
@@ -164,6 +167,6 @@ def _code_of(error: BaseException, is_overdue: bool) -> str:
         return error.code
     if isinstance(error, CallLost):
         return UNAVAILABLE
-    if isinstance(error, trio.Cancelled):
-        return DEADLINE_EXCEEDED if is_overdue else CANCELLED
-    return UNKNOWN if isinstance(error, Exception) else CANCELLED
+    if isinstance(error, DecodeError):
+        return UNKNOWN
+    return DEADLINE_EXCEEDED if is_overdue else CANCELLED

@@ -15,6 +15,7 @@ from .._api.layer import (
     close_soon,
     end,
     is_connected,
+    is_refused,
     ping,
     protected,
     silence,
@@ -65,11 +66,11 @@ class ReplicaConnection:
 
     def _end_if_gone(self) -> None:
         """Its process has died, so its calls need not wait out `reconnect_timeout`."""
-        rails, now = self._connection.statistics().rails, trio.current_time()
-        if self._refused_since is None:
-            if any(rail.reason and rail.reason.code == "refused" for rail in rails):
-                self._refused_since = now
-        elif now - self._refused_since >= _MAX_REFUSED:
+        if not is_refused(self._connection):
+            self._refused_since = None
+        elif self._refused_since is None:
+            self._refused_since = trio.current_time()
+        elif trio.current_time() - self._refused_since >= _MAX_REFUSED:
             end(self._connection, _GONE)
 
     def evict(self, *, repeat: bool) -> None:

@@ -15,7 +15,7 @@ from ..protocols import features
 from ..protocols.errors import ProtocolError
 from ..protocols.rpc import ANSWER, LIST_METHODS, NOTIFY, RESULT, STARTED, STREAM, parse_invocation
 from ._envelopes import detach, room_in
-from ._errors import UNIMPLEMENTED, Rejected
+from ._errors import UNIMPLEMENTED, BadCall
 from ._failures import FailureReporter
 from ._handlers import run_any, run_async, run_plain
 from ._interface import TypedMethod
@@ -87,7 +87,7 @@ class Runner:
         try:
             return job.channel.decode(body)
         except DecodeError as error:
-            raise Rejected("DecodeError", error) from None
+            raise BadCall("DecodeError", error) from None
 
     async def _fetch(self, job: Job, queue: JobQueue) -> Any:
         """Receive the arguments of a job that has a channel to itself."""
@@ -99,7 +99,7 @@ class Runner:
         except (trio.BrokenResourceError, trio.ClosedResourceError, trio.EndOfChannel):
             return _CALLER_LEFT
         except DecodeError as error:
-            raise Rejected("DecodeError", error) from None
+            raise BadCall("DecodeError", error) from None
         if job.is_cancelled or job.deadline <= channel.clock.now():
             return _CALLER_LEFT
         if job.kind == NOTIFY:
@@ -110,15 +110,15 @@ class Runner:
         try:
             name, args, kwargs, metadata = parse_invocation(invocation)
         except ProtocolError as error:
-            raise Rejected("ProtocolError", error) from None
+            raise BadCall("ProtocolError", error) from None
         if not job.is_inline:  # a peer of release 1 names it only now
             job.served = self._find(name)
         method = job.served.method
         if method is NO_METHOD:
             text = f"there is no method {name[:200]!r}. Call {LIST_METHODS!r} for a list."
-            raise Rejected("UnknownMethod", text, UNIMPLEMENTED)
+            raise BadCall("UnknownMethod", text, UNIMPLEMENTED)
         if method.needs_stream and job.kind != STREAM:
-            raise Rejected("TypeError", f"{name} is a stream. Open it with client.stream.")
+            raise BadCall("TypeError", f"{name} is a stream. Open it with client.stream.")
         call = Call(queue.connection, job.deadline, name, args, kwargs, metadata=metadata)
         if job.kind == STREAM:
             call.incoming = job.channel.public
@@ -131,7 +131,7 @@ def _load_arguments(typed: TypedMethod, call: Call) -> None:
     try:
         call.args, call.kwargs = typed.load_arguments(call.args, call.kwargs)
     except DecodeError as error:
-        raise Rejected("TypeError", error) from None
+        raise BadCall("TypeError", error) from None
     if typed.upload is not None:
         call.incoming = Upload(typed, aiter(call.incoming))
         call.args, call.kwargs = typed.give_upload(call.incoming, call.args, call.kwargs)
@@ -151,7 +151,7 @@ class Upload:
         try:
             return self._typed.upload.load(await anext(self._items))
         except DecodeError as error:
-            raise Rejected("TypeError", f"an item sent to {self._typed.name}: {error}") from None
+            raise BadCall("TypeError", f"an item sent to {self._typed.name}: {error}") from None
 
 
 def _answer(job: Job, result: object) -> Answer:

@@ -3,7 +3,7 @@ cimport messenger._api.layer_channel as layer_channel
 
 from ..protocols.rpc cimport parse_request
 from ._envelopes cimport EnvelopeQueue, room_in
-from ._jobs cimport Job, JobQueue
+from ._jobs cimport Job, JobQueue, ServedMethod
 from ._runner cimport Runner
 
 cdef int CALL, CANCEL, NOTIFY, RESULT, TINY, _MAX_OPEN
@@ -15,6 +15,7 @@ cdef class SharedServer:
     cdef Runner _runner
     cdef JobQueue _queue
     cdef EnvelopeQueue _envelopes
+    cdef ServedMethod _last_run
     cdef dict _open
     cdef object _held, _last_read, _failure, _changed, _on_answer
     cdef long long _last_result

@@ -27,7 +27,7 @@ from ._envelopes import EnvelopeQueue, room_in
 from ._errors import NOT_SERVING, UNAVAILABLE
 from ._failures import Failure, encode_failure
 from ._held import HeldResults
-from ._jobs import END, STOPPED, Answer, Job, JobQueue
+from ._jobs import END, STOPPED, Answer, Job, JobQueue, ServedMethod
 from ._runner import Runner
 
 _MAX_OPEN = 2 * MAX_UNANSWERED  # a cancellation may trail the call that took its place
@@ -52,6 +52,7 @@ class SharedServer:
         self._hears_notices = bool(channel.features & features.CALLS)
         self._open: dict[int, Job | int] = {}  # unanswered, or the id of its result
         self._last_read = 0
+        self._last_run: ServedMethod | None = None
         self._last_result = 0  # how many envelopes the client must have, to have every result
         self._is_leaving = not self._hears_notices
         self._is_draining = self._is_refusing = self._has_ended = False
@@ -136,8 +137,11 @@ class SharedServer:
         if isinstance(entry, int):
             del self._open[number]
             self._held.discard(entry)
-        elif entry is not None and entry.kind == CALL:
-            self._queue.cancel(entry)
+        elif entry is not None:
+            if entry.kind == CALL:
+                self._queue.cancel(entry)
+        elif self._last_run is not None:  # its answer is on its way. Most likely it was one of these
+            self._last_run.duration.on_missed()
 
     def _cancel_all(self) -> None:
         """But for notifications, which outlive their client."""
@@ -162,6 +166,7 @@ class SharedServer:
             kind, body = rpc.HELD, rpc.RESULT_ID.pack(result_id)
         self._answer(job.number, (kind, body))
         if job.kind == CALL and not job.is_cancelled:
+            self._last_run = job.served
             self._last_result = self._envelopes.sent + len(self._envelopes.backlog)
 
     def _answer(self, number: int, answer: Answer) -> None:
@@ -171,12 +176,15 @@ class SharedServer:
 
     def _end(self) -> None:
         """Tell the client which of its calls never started, so that it may make them elsewhere."""
-        if self._hears_notices and not self._has_ended and self._channel.is_connected():
+        if not self._has_ended:
+            tells = self._hears_notices and self._channel.is_connected()
             for number, entry in list(self._open.items()):
-                if not isinstance(entry, int) and entry.kind == CALL and not entry.has_started:
+                if not isinstance(entry, int) and entry.kind == CALL:
                     entry.error = UNAVAILABLE
-                    self._envelopes.put(_pack_answer(rpc.REFUSED, number), True)
-            self._envelopes.put(_pack_answer(rpc.LAST, self._last_read))
+                    if tells and not entry.has_started:
+                        self._envelopes.put(_pack_answer(rpc.REFUSED, number), True)
+            if tells:
+                self._envelopes.put(_pack_answer(rpc.LAST, self._last_read))
         self._channel.call_on_input(None)
         self._cancel_all()
         self._channel.write_now()

@@ -5,12 +5,13 @@ from __future__ import annotations
 import trio
 
 from .._api.layer import LayerChannel, max_message_size
+from .._errors import ChannelBroken
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError
 from ..protocols.rpc import ANSWER, CALL, FETCH, NOTIFY, STREAM
 from ._errors import UNAVAILABLE
 from ._held import HeldResults
-from ._jobs import END, Answer, Job, JobQueue
+from ._jobs import END, STOPPED, Answer, Job, JobQueue
 from ._runner import Runner
 from ._shared import refusal
 
@@ -30,9 +31,14 @@ async def serve_single(
     job = Job(kind, 0, runner.peek(named), None, channel, None)
     job.size = min(number, max_message_size(queue.connection))
     answer = await _run(job, queue, held, arrived, seconds)
-    if isinstance(answer, int):
-        return await _send_held(channel, held, answer)
-    return await _send_last(channel, answer)
+    try:
+        if isinstance(answer, int):
+            return await _send_held(channel, held, answer)
+        return await _send_last(channel, answer)
+    except ChannelBroken:
+        if answer is not STOPPED:
+            job.served.duration.on_missed()
+        raise
 
 
 async def _run(

@@ -68,9 +68,12 @@ async def hold_stream(
 ) -> AsyncIterator[Exchange]:
     """Open it as `open_stream` does. Leaving cancels it."""
     try:
-        with closing(await open_stream(call, wait)) as exchange:
-            yield exchange
+        exchange = await open_stream(call, wait)
     except BaseException as error:
         call.end(error)
         raise
-    call.end(exchange.failure)
+    try:
+        yield exchange
+    finally:
+        exchange.close()
+        call.end(exchange.failure)

@@ -137,6 +137,8 @@ class PathMachine:
         self._probes: dict[int, Probe] = {}
         self._retries: dict[object, RetryState] = {}
         self._shortage = Shortage()
+        self.is_refused = False
+        """Whether nothing listened at the user's address, when that was last dialled again."""
         self._dialled: Path | None = None  # where the user's address last led
         self._dialable: dict[object, Path] = {}  # those offered lately that need no other rail
         self._next_review = math.inf
@@ -455,6 +457,8 @@ class PathMachine:
         if probe is None or probe.superseded:
             return self._review(now)
         retry, path = probe.retry, probe.path or self._own_path()
+        if probe.path is None:
+            self.is_refused = failure.code == "refused"
         vanished = probe.step == "mtu" and failure.code in ("probe_timeout", "retry_exceeded")
         smaller_mtu = probe.mtu // 2 if vanished and probe.mtu and probe.mtu > MTUS[0] else None
         if failure.code in SHORTAGES and self._is_served():
@@ -473,6 +477,7 @@ class PathMachine:
     def _note_success(self, number: int, path: Path, now: float) -> None:
         probe = self._finish_probe(number)
         self._retry(path).on_joined(now)
+        self.is_refused = False
         if self._is_negotiated(path):
             self._shortage.on_granted()
         if probe is None or probe.path is None:  # it was dialled by the user's address

@@ -30,7 +30,7 @@ async def connected(fabric, **options):
 async def served(fabric, service, max_concurrency=1024, **options):
     async with connected(fabric, **options) as rig:
         serve = functools.partial(rpc.serve, max_concurrency=max_concurrency)
-        await rig.nursery.start(serve, rig.theirs, service)
+        rig.server = await rig.nursery.start(serve, rig.theirs, service)
         async with rpc.open_client(rig.ours) as rig.client:
             yield rig
 
