@@ -15,3 +15,20 @@ groups:
           description: >-
             Run `messenger status {{ $labels.messenger }}` on {{ $labels.instance }}
             for the reason and its cure.
+      - alert: MessengerCallsAreFailing
+        # A handler's own codes, such as not_found, are answers and not faults.
+        expr: >-
+          sum by (instance, messenger, method)
+          (rate(messenger_rpc_client_errors_total{code=~"unknown|unavailable|deadline_exceeded"}[5m]))
+          / sum by (instance, messenger, method)
+          (rate(messenger_rpc_client_calls_total[5m])) > 0.05
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the calls of {{ $labels.method }}
+            from {{ $labels.messenger }} fail
+          description: >-
+            See the codes in messenger_rpc_client_errors_total, and run `messenger status`
+            on its servers for the calls that are running.

@@ -7,17 +7,34 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import final
 
 import trio
 
-from ._api.layer import ByteCounts, Messenger, count_bytes, is_open
+from ._api.layer import (
+    BUCKETS,
+    OTHER,
+    ByteCounts,
+    Messenger,
+    MeterTable,
+    MethodMeter,
+    call_meters,
+    count_bytes,
+    is_open,
+)
 from ._errors import ConfigError
 from ._statistics import ConnectionStatistics
+from .protocols.errors import printable
 
 try:
     from prometheus_client import registry
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import (
+        CounterMetricFamily,
+        GaugeMetricFamily,
+        HistogramMetricFamily,
+        Metric,
+    )
 except ImportError as error:
     cure = "messenger.metrics needs prometheus-client: pip install 'trio-messenger[metrics]'"
     raise ImportError(cure) from error
@@ -25,6 +42,8 @@ except ImportError as error:
 __all__ = ["Collector"]
 
 _SCRAPE_TIMEOUT = 5.0  # Prometheus gives up after 10
+_MAX_LABEL = 200
+_BOUNDS = *map(str, BUCKETS), "+Inf"
 _CARD = "transport", "device", "netdev"
 _GAUGES = {
     "up": ("1 while it is open and its event loop answers.", ()),
@@ -33,6 +52,8 @@ _GAUGES = {
     "rails": ("Rails, by local card and state.", (*_CARD, "state")),
     "rtt_seconds": ("The longest round trip among the active rails to a peer.", ("peer",)),
     "tcp_fallback": ("Connections whose payload is on TCP, and why.", ("peer", "reason")),
+    "rpc_server_running_calls": ("Calls whose handlers are running.", ()),
+    "rpc_server_waiting_calls": ("Calls that have arrived, and wait to start.", ()),
 }
 _COUNTERS = {
     "sent_bytes": ("Bytes of channels' traffic sent, by local card.", _CARD),
@@ -45,10 +66,41 @@ class _Reading:
     up: bool
     connections: tuple[ConnectionStatistics, ...]
     counts: ByteCounts
+    served: dict[str, MethodMeter]
+    made: dict[str, MethodMeter]
+    running: int | None
+    """None if it has never served, or does not answer. Likewise `waiting`."""
+    waiting: int | None
 
 
 def _read(messenger: Messenger) -> _Reading:
-    return _Reading(is_open(messenger), messenger.statistics().connections, count_bytes(messenger))
+    calls = call_meters(messenger)
+    running, waiting = calls.open_calls()
+    has_served = bool(calls.served.meters)  # `serve` begins by making the one for `OTHER`
+    return _Reading(
+        up=is_open(messenger),
+        connections=messenger.statistics().connections,
+        counts=count_bytes(messenger),
+        served=_copy(calls.served),
+        made=_copy(calls.made),
+        running=len(running) if has_served else None,
+        waiting=waiting if has_served else None,
+    )
+
+
+def _copy(table: MeterTable) -> dict[str, MethodMeter]:
+    """By label. Names that come to the same one are added up, since no series may repeat."""
+    copies: dict[str, MethodMeter] = {}
+    for method, meter in table.meters.items():
+        if method == OTHER and not any(meter.buckets):
+            continue
+        # A caller may give any name, and one that UTF-8 cannot hold would fail every scrape.
+        copy = copies.setdefault(printable(method, _MAX_LABEL), MethodMeter())
+        copy.buckets = [a + b for a, b in zip(copy.buckets, meter.buckets, strict=True)]
+        copy.seconds += meter.seconds
+        for code, count in meter.errors.items():
+            copy.errors[code] = copy.errors.get(code, 0) + count
+    return copies
 
 
 @final
@@ -86,12 +138,15 @@ class Collector(registry.Collector):
                 self._token.run_sync_soon(refresh)
             done.result(_SCRAPE_TIMEOUT)
         except (trio.RunFinishedError, TimeoutError):
-            latest = self._latest.items()
-            return {name: replace(last, up=False, connections=()) for name, last in latest}
+            return {
+                name: replace(last, up=False, connections=(), running=None, waiting=None)
+                for name, last in self._latest.items()
+            }
         return self._latest
 
     def collect(self) -> Iterator[Metric]:
-        samples = {name: _samples(reading) for name, reading in self._readings().items()}
+        readings = self._readings()
+        samples = {name: _samples(reading) for name, reading in readings.items()}
         for metric, (text, labels) in (_GAUGES | _COUNTERS).items():
             kind = GaugeMetricFamily if metric in _GAUGES else CounterMetricFamily
             family = kind(f"messenger_{metric}", text, labels=["messenger", *labels])
@@ -99,6 +154,28 @@ class Collector(registry.Collector):
                 for key, value in values[metric].items():
                     family.add_metric([name, *key], value)
             yield family
+        yield from _call_metrics("server", "served", {n: r.served for n, r in readings.items()})
+        yield from _call_metrics("client", "made", {n: r.made for n, r in readings.items()})
+
+
+def _call_metrics(side: str, verb: str, meters: dict[str, dict[str, MethodMeter]]) -> list[Metric]:
+    """Of one side of the calls. `meters` is by messenger, and then by method."""
+    prefix, labels = f"messenger_rpc_{side}", ["messenger", "method"]
+    calls = CounterMetricFamily(f"{prefix}_calls", f"Calls {verb} that have ended.", labels=labels)
+    errors = CounterMetricFamily(
+        f"{prefix}_errors", f"Calls {verb} that have failed, by code.", labels=[*labels, "code"]
+    )
+    durations = HistogramMetricFamily(
+        f"{prefix}_duration_seconds", f"How long calls {verb} took, with any wait.", labels=labels
+    )
+    for name, methods in meters.items():
+        for method, meter in methods.items():
+            calls.add_metric([name, method], sum(meter.buckets))
+            for code, count in meter.errors.items():
+                errors.add_metric([name, method, code], count)
+            buckets = list(zip(_BOUNDS, accumulate(meter.buckets), strict=True))
+            durations.add_metric([name, method], buckets, meter.seconds)
+    return [calls, errors, durations]
 
 
 def _samples(reading: _Reading) -> dict[str, dict[tuple[str, ...], float]]:
@@ -120,6 +197,8 @@ def _samples(reading: _Reading) -> dict[str, dict[tuple[str, ...], float]]:
         "rails": {**rails},
         "rtt_seconds": {labels: value for labels, value in rtt.items() if value},
         "tcp_fallback": {**fallback},
+        "rpc_server_running_calls": {} if reading.running is None else {(): reading.running},
+        "rpc_server_waiting_calls": {} if reading.waiting is None else {(): reading.waiting},
         "sent_bytes": {**reading.counts.sent},
         "received_bytes": {**reading.counts.received},
     }

@@ -19,7 +19,7 @@ from .._driver.views import as_bytes, is_frozen, release, size_of
 from .._errors import ChannelBroken
 from .._runtime.counters import ByteCounts
 from .._runtime.interrupts import protected, protected_context, run_protected
-from .._runtime.meters import OTHER, CallMeters, MeterTable, MethodMeter, RunningCall
+from .._runtime.meters import BUCKETS, OTHER, CallMeters, MeterTable, MethodMeter, RunningCall
 from .._runtime.primitives import Clock
 from .._runtime.tasks import open_background
 from .._runtime.trio_internals import CurrentTask, Sleep, end_sleep, trio_clock
@@ -36,6 +36,7 @@ from .sharing import RemoteRegion, check_share
 
 __all__ = [
     "ABANDONED",
+    "BUCKETS",
     "FAILURES",
     "OTHER",
     "RESERVED",
