@@ -1,16 +1,20 @@
 import json
+import math
 import os
 import resource
 import socket
 import stat
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from functools import partial
 
 import pytest
 import trio
 
-from messenger import ConfigError, open_messenger
+from messenger import ConfigError, open_messenger, rpc
 from messenger._admin.client import ask
 from messenger._admin.server import serve_status
+from messenger._runtime.tasks import open_background
+from messenger.cli.status import _print
 from messenger.testing import Fabric
 
 
@@ -175,3 +179,99 @@ async def test_draining_and_restoring_in_mid_transfer_lose_nothing(folder, autoj
             await send(messages[80:])
             await receive(messages[80:])
             assert rail("sim1").bytes_sent > carried
+
+
+@asynccontextmanager
+async def serving(folder, peer="a", method="work", **options):
+    """Give a function that starts a call, which runs until its deadline and then 10 s more."""
+
+    async def work():
+        try:
+            await trio.sleep_forever()
+        finally:
+            with trio.CancelScope(shield=True):
+                await trio.sleep(10)
+
+    async def call(timeout):
+        with trio.move_on_after(timeout):
+            await client.call(method)
+
+    fabric, service = Fabric(), rpc.Service()
+    service.method(work, name=method)
+    with ExitStack() as stack:
+        async with (
+            fabric.host("a").open_messenger(peer) as a,
+            fabric.host("b").open_messenger("b", listen="0.0.0.0:1", status_dir=folder) as b,
+            open_background() as nursery,
+        ):
+            stack.enter_context(serve_status(b._runtime, b, b._describe))
+            await nursery.start(partial(rpc.serve, b, service, **options))
+            async with rpc.open_client(await a.connect("b:1")) as client:
+                async with open_background() as callers:
+                    yield lambda timeout=math.inf: callers.start_soon(call, timeout)
+
+
+@pytest.fixture
+def show(capsys, monkeypatch):
+    """The lines that `messenger status` prints about a reply's calls."""
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def show(reply):
+        json.dumps(reply, allow_nan=False)
+        _print([reply], None, None)
+        lines = "".join(capsys.readouterr().out.partition("Calls")[1:]).splitlines()
+        assert all(line.isprintable() and len(line) <= 80 for line in lines)
+        return [" ".join(line.split()) for line in lines]
+
+    return show
+
+
+async def test_running_calls_are_shown_oldest_first(folder, autojump_clock, show):
+    async with serving(folder, max_concurrency=4) as start:
+        for timeout, pause in (math.inf, 140), (1e300, 5), (2, 3), (30, 1), (30, 1):
+            start(timeout)
+            await trio.sleep(pause)
+        (reply,) = await ask(folder, "b", {})
+    about = partial(pytest.approx, abs=0.01)
+    assert [(call["seconds"], call["seconds_left"]) for call in reply["calls"]["oldest"]] == [
+        (about(150), None),
+        (about(10), 1e300),
+        (about(5), about(-3)),
+        (about(2), about(28)),
+    ]
+    heading, _, _, *rows = show(reply)
+    assert heading == "Calls: 4 running, 1 waiting"
+    assert rows == [
+        "a work 2.5 min -",
+        "a work 10.0 s 1.16e+295 d",
+        "a work 5.0 s overdue",
+        "a work 2.0 s 28.0 s",
+    ]
+
+
+async def test_only_the_oldest_calls_are_listed(folder, autojump_clock, show):
+    async with serving(folder) as start:
+        for _ in range(50):
+            start()
+            await trio.sleep(1)
+        (reply,) = await ask(folder, "b", {})
+    assert [round(call["seconds"]) for call in reply["calls"]["oldest"]] == [*range(50, 30, -1)]
+    assert show(reply)[-1] == "and 30 more running"
+
+
+async def test_a_call_s_names_are_only_text(folder, autojump_clock, show):
+    async with serving(folder, "[red]" + "p" * 200, "\x1b[2J\n" + "m" * 150) as start:
+        start()
+        await trio.sleep(1)
+        (reply,) = await ask(folder, "b", {})
+    reply["calls"]["oldest"][0]["peer"] += "\a"
+    text = "".join(show(reply))
+    assert "[red]" in text and r"\x1b[2J\n" in text and "1.0 s -" in text
+
+
+async def test_nothing_is_said_of_calls_where_there_are_none(folder, autojump_clock, show):
+    async with serving(folder):
+        (reply,) = await ask(folder, "b", {})
+    assert show(reply) == []
+    assert reply.pop("calls") == {"running": 0, "waiting": 0, "oldest": []}
+    assert show(reply) == []  # as release 1 sends it

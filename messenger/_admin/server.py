@@ -1,12 +1,14 @@
 """The status socket. A client sends one line of JSON, and reads one JSON object to the end.
 
 The request is `{}`, `{"drain": CARD}` or `{"restore": CARD}`. The reply is the messenger's
-statistics, with `pid`, `drained`, and an `error` if the request was refused.
+statistics, with `pid`, `drained`, `calls`, and an `error` if the request was refused.
 """
 
 from __future__ import annotations
 
+import heapq
 import json
+import math
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator
@@ -19,12 +21,14 @@ import trio
 
 from .._errors import ConfigError
 from .._log import log
+from .._runtime.meters import CallMeters
 from .._runtime.runtime import Runtime
 from .._statistics import ConnectionStatistics
 from .directory import Directory, is_trusted, locate, new_entry
 
 _MAX_REQUEST_SIZE = 4096
 _MAX_CLIENTS = 16
+_MAX_CALLS = 20
 _CLIENT_TIMEOUT = 30.0
 _swept: set[Path] = set()
 
@@ -92,6 +96,22 @@ def _listen(path: Path, entry: str) -> socket.socket:
     return listener
 
 
+def _describe_calls(meters: CallMeters) -> dict[str, object]:
+    """How many are being served, and the oldest of them, since those may be stuck."""
+    running, waiting = meters.open_calls()
+    now = trio.current_time()
+    oldest = [
+        {
+            "peer": call.peer,
+            "method": call.method,
+            "seconds": now - call.arrived,
+            "seconds_left": call.deadline - now if math.isfinite(call.deadline) else None,
+        }
+        for call in heapq.nsmallest(_MAX_CALLS, running, key=lambda call: call.arrived)
+    ]
+    return {"running": len(running), "waiting": waiting, "oldest": oldest}
+
+
 class _StatusServer:
     """Answers a bounded number of clients, each for a bounded time."""
 
@@ -145,6 +165,7 @@ class _StatusServer:
             "address": self._messenger.address,
             "pid": os.getpid(),
             "drained": sorted(self._runtime.drained),
+            "calls": _describe_calls(self._runtime.calls),
             "error": error,
         }
         reply = f'{json.dumps(head)[:-1]}, "connections": [{", ".join(connections)}]}}\n'

@@ -1,4 +1,4 @@
-"""`status`: the peers and rails of running messengers."""
+"""`status`: the peers, rails and calls of running messengers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .._admin.directory import locate
 from .._config.sources import status_directory
 from ..fabric.selectors import suggest
 from . import options
-from .output import console, print_error, print_json, print_line
+from .output import console, print_error, print_json, print_line, print_table, show_time
 from .rails import print_rails
 from .running import run, until_signal
 
@@ -40,7 +40,7 @@ def status(
     config: str | None,
     as_json: bool,
 ) -> None:
-    """Show the peers and rails of running messengers.
+    """Show the peers, rails and calls of running messengers.
 
     It asks those called NAME, or else all that this user runs on this host. If they set
     status_dir, give the same --config or MESSENGER_STATUS_DIR.
@@ -115,6 +115,42 @@ def _print(replies: list[Reply], directory: Path | None, name: str | None) -> No
             print_line()
             print_line(f"Peer {connection['peer']['name']}: {channels}, {privacy}", "cyan")
             print_rails(connection["rails"])
+        if "calls" in reply:  # release 1 does not send them
+            _print_calls(reply["calls"])
+
+
+def _print_calls(calls: Reply) -> None:
+    if not calls["running"] and not calls["waiting"]:
+        return
+    print_line()
+    print_line(f"Calls: {calls['running']} running, {calls['waiting']} waiting", "cyan")
+    rows = [
+        (
+            call["peer"],
+            call["method"],
+            _show_span(call["seconds"]),
+            _show_left(call["seconds_left"]),
+        )
+        for call in calls["oldest"]
+    ]
+    if rows:
+        print_table(["Peer", "Method", "Age", "Time left"], rows, whole=("Age", "Time left"))
+    if rest := calls["running"] - len(rows):
+        print_line(f"and {rest} more running", "dim")
+
+
+def _show_left(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    return _show_span(seconds) if seconds > 0 else "overdue"
+
+
+def _show_span(seconds: float) -> str | None:
+    """Briefly, though a stream may last for weeks, and a peer may give any deadline."""
+    for unit, length in ("d", 86400), ("h", 3600), ("min", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.3g} {unit}"
+    return show_time(seconds)
 
 
 def _several(count: int, noun: str) -> str:
