@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import base64
 import json
+import logging
 import re
 import textwrap
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,14 +16,15 @@ import trio
 
 from .. import rpc
 from .._config.units import seconds
-from .._errors import Explained
+from .._errors import ChannelBroken, Explained
+from .._log import log
 from ..protocols.errors import ProtocolError, Reason, printable
 from ..protocols.rpc import LIST_METHODS
 from . import options
-from .output import console, print_json, print_line
+from .output import console, print_error, print_json, print_line
 from .running import run
+from .values import from_json, to_json
 
-_BYTES = "$base64"
 _GLUE = "\N{NO-BREAK SPACE}"  # `printable` leaves none of a peer's
 _MAX_TEXT = 10_000
 
@@ -39,6 +41,7 @@ _MAX_TEXT = 10_000
     show_default=True,
     help="The call's deadline.",
 )
+@click.option("--raw", is_flag=True, help="Print arrays as their dtype, shape and bytes.")
 @options.connecting
 @options.as_json
 def call(
@@ -46,27 +49,38 @@ def call(
     method: str | None,
     arguments: str,
     timeout: float,
+    raw: bool,
     flags: options.Flags,
     as_json: bool,
 ) -> None:
     """Call a method of an RPC service, or list its methods.
 
     A JSON array gives the arguments, an object gives keywords, and any other value is the only
-    argument. The result, or each item of a stream, is printed as one line of JSON. Bytes are
-    written {"$base64": "..."}, both ways.
+    argument. So a lone argument that is a list or a dataclass goes inside [ ]. The result, or
+    each item of a stream, is printed as one line of JSON. A method that takes a stream is given
+    an empty one.
+
+    \b
+      bytes                     {"$base64": "/wA="}
+      nan, inf, -inf            {"$float": "nan"}
+      an array of numbers       [[1, 2], [3, 4]]
+      keys that are not text    [[1, "one"], [2, "two"]]
     """
     args, kwargs = _parse(arguments)
     if method is not None:
-        show: Callable[[Any], None] = _print_value
+        show: Callable[[Any], None] = partial(_print_value, raw=raw)
     else:
         method, show = LIST_METHODS, partial(_print_methods, as_json=as_json)
 
     async def main() -> None:
         async with flags.open("call") as messenger:
+            log.setLevel(logging.ERROR)  # which rail one call takes is no news
             async with rpc.open_client(await messenger.connect(address)) as client:
                 with trio.move_on_after(timeout):
                     # A method that is no stream gives one item.
                     async with client.stream(method, *args, **kwargs) as items:
+                        with suppress(ChannelBroken):  # receiving says how the call ended
+                            await items.send_eof()
                         async for item in items:
                             show(item)
                     return
@@ -77,18 +91,19 @@ def call(
     try:
         run(main)
     except rpc.RemoteError as error:
+        details = to_json(error.details, raw=raw)
         if as_json:
             failure = {"type": error.type, "message": error.message, "code": error.code}
-            print_json({"error": {**failure, "details": _to_json(error.details)}})
-        raise
+            print_json({"error": {**failure, "details": details}})
+        print_error(f"Error: {error}")
+        if details is not None:
+            click.echo(f"Details: {json.dumps(details)}", err=True)
+        raise click.exceptions.Exit(1) from None
 
 
 def _parse(text: str) -> tuple[list[Any], dict[str, Any]]:
-    def revive(value: dict[str, Any]) -> object:
-        return base64.b64decode(value[_BYTES], validate=True) if list(value) == [_BYTES] else value
-
     try:
-        value = json.loads(text, object_hook=revive)
+        value = from_json(text)
     except (ValueError, TypeError, RecursionError) as error:
         hint = """Write it as '["key", 1]' or '{"key": "k"}'."""
         raise click.BadParameter(f"{error}. {hint}", param_hint="JSON") from None
@@ -97,29 +112,15 @@ def _parse(text: str) -> tuple[list[Any], dict[str, Any]]:
     return value if isinstance(value, list) else [value], {}
 
 
-def _to_json(value: object) -> object:
-    match value:
-        case bytes():
-            return {_BYTES: base64.b64encode(value).decode()}
-        case list():
-            return [_to_json(each) for each in value]
-        case dict():
-            return {
-                key if isinstance(key, str) else repr(key): _to_json(each)
-                for key, each in value.items()
-            }
-    return value if isinstance(value, str | int | float | None) else repr(value)
-
-
-def _print_value(value: object) -> None:
-    click.echo(json.dumps(_to_json(value)))
+def _print_value(value: object, raw: bool) -> None:
+    click.echo(json.dumps(to_json(value, raw=raw)))
 
 
 def _print_methods(methods: object, as_json: bool) -> None:
     if not isinstance(methods, dict) or not all(type(each) is dict for each in methods.values()):
         raise ProtocolError("the peer sent a malformed list of methods")
     if as_json:
-        print_json(_to_json(methods))
+        print_json(to_json(methods))
         return
     types: dict[object, object] = {}
     for name, about in methods.items():
