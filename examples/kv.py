@@ -1,65 +1,91 @@
-"""A key-value service with a streaming scan.
+"""A key-value service with a typed interface and a streaming scan.
 
 python examples/kv.py                   # a server and a client, on loopback
 python examples/kv.py 127.0.0.1:6800    # only the server, for `messenger call`
 """
 
+import signal
 import sys
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Protocol
 
 import trio
 
-import messenger
-
-service = messenger.rpc.Service()
-table: dict[str, object] = {}
+from messenger import open_messenger, rpc
 
 
-@service.method
-def put(key: str, value: object) -> None:
-    """Store a value."""
-    table[key] = value
+@dataclass
+class Item:
+    key: str
+    value: str
+    version: int
 
 
-@service.method
-def get(key: str) -> object:
-    """Return a value, or raise KeyError."""
-    return table[key]
+class Store(Protocol):
+    """All that the client and the server share."""
+
+    @rpc.idempotent
+    async def get(self, key: str) -> Item:
+        """Return an item, or fail with not_found."""
+
+    async def put(self, key: str, value: str) -> Item:
+        """Store a value, as the key's next version."""
+
+    def scan(self, prefix: str = "") -> AsyncIterator[Item]:
+        """Yield items in order, no faster than the caller takes them."""
 
 
-@service.method
-async def scan(prefix: str = "") -> AsyncIterator[tuple[str, object]]:
-    """Yield keys and values in order, no faster than the caller takes them."""
-    for key in sorted(table):
-        if key.startswith(prefix):
-            yield key, table[key]
+class MemoryStore:
+    def __init__(self) -> None:
+        self._items: dict[str, Item] = {}
+
+    async def get(self, key: str) -> Item:
+        if key not in self._items:
+            raise rpc.Error("not_found", "no such key", details={"key": key})
+        return self._items[key]
+
+    async def put(self, key: str, value: str) -> Item:
+        old = self._items.get(key)
+        self._items[key] = Item(key, value, old.version + 1 if old else 1)
+        return self._items[key]
+
+    async def scan(self, prefix: str = "") -> AsyncIterator[Item]:
+        for key in sorted(self._items):
+            if key.startswith(prefix):
+                yield self._items[key]
 
 
 async def use(address: str) -> None:
-    async with messenger.open_messenger("client") as m:
-        async with messenger.rpc.open_client(await m.connect(address)) as client:
-            for key in "fruit/pear", "fruit/apple", "nut/pecan":
-                await client.call("put", key, value=len(key))
-            with trio.fail_after(5):  # the server learns this deadline too
-                print("nut/pecan is", await client.call("get", "nut/pecan"))
-            async with client.stream("scan", prefix="fruit/") as items:
-                async for key, value in items:
-                    print("scanned", key, value)
-            try:
-                await client.call("get", "nut/acorn")
-            except messenger.rpc.RemoteError as error:
-                print("the server raised", error.type)
+    async with open_messenger("client") as m, rpc.connect(m, address) as client:
+        store = client.stub(Store)
+        await store.put("fruit/pear", "green")
+        await store.put("fruit/apple", "red")
+        await store.put("nut/pecan", "brown")
+        with trio.fail_after(5):  # the server learns this deadline too
+            print("got", await store.get("nut/pecan"))
+        async for item in store.scan("fruit/"):
+            print("scanned", item.key, item.value)
+        try:
+            await store.get("nut/acorn")
+        except rpc.RemoteError as error:
+            print("failed with", error.code, error.details)
 
 
-async def main(listen: str | None = None) -> None:
-    async with messenger.open_messenger("kv", listen=listen or "127.0.0.1:0") as m:
+async def main(listen: str | None) -> None:
+    service = rpc.Service.of(Store, MemoryStore())
+    async with open_messenger("kv", listen=listen or "127.0.0.1:0") as m:
         async with trio.open_nursery() as nursery:
-            await nursery.start(messenger.rpc.serve, m, service)
-            print("serving on", m.address, flush=True)
-            if listen is None:
-                await use(m.address)
-                nursery.cancel_scope.cancel()
+            server: rpc.Server = await nursery.start(rpc.serve, m, service)
+            with trio.open_signal_receiver(signal.SIGTERM) as signals:
+                print("serving on", m.address, flush=True)
+                if listen:
+                    await anext(signals)
+                else:
+                    assert m.address
+                    await use(m.address)
+                await server.shutdown(grace=10)  # the calls that have come are finished first
 
 
 if __name__ == "__main__":
-    trio.run(main, *sys.argv[1:])
+    trio.run(main, sys.argv[1] if len(sys.argv) > 1 else None)
