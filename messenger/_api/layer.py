@@ -173,7 +173,7 @@ def is_connected(connection: Connection) -> bool:
 
 def is_refused(connection: Connection) -> bool:
     """Whether it has dialled its address again, and found that nothing listens there."""
-    return connection._paths.machine.is_refused
+    return connection._paths.is_refused()
 
 
 def ping(connection: Connection) -> None:

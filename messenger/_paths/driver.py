@@ -106,6 +106,9 @@ class PathDriver:
             await self._settled.wait()
         return self._core.was_usable
 
+    def is_refused(self) -> bool:
+        return self._machine.is_refused
+
     def can_become_usable(self) -> bool:
         return self._settled.is_set() or self._machine.can_serve()
 

@@ -14,7 +14,7 @@ from .._log import Repeats, log
 from ..protocols import features, rpc
 from ..protocols.errors import printable
 from ._envelopes import room_in
-from ._errors import INVALID_ARGUMENT, UNKNOWN, Error, BadCall, RemoteError, is_deliberate
+from ._errors import INVALID_ARGUMENT, UNKNOWN, BadCall, Error, RemoteError, is_deliberate
 from ._jobs import END, Answer, Job
 from ._service import Call
 

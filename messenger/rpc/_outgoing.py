@@ -6,14 +6,20 @@ from collections.abc import Awaitable, Callable
 from math import inf
 from typing import Any
 
-import trio
-
 from .._api.layer import OTHER, CurrentTask, Encoded, MeterTable, release, trio_clock
 from .._errors import DecodeError, EncodeError
 from ..protocols import features
 from ..protocols.rpc import NOTIFY, RESULT, parse_value
 from ._calls import CallTable
-from ._errors import CANCELLED, DEADLINE_EXCEEDED, UNAVAILABLE, UNIMPLEMENTED, UNKNOWN, CallLost, RemoteError
+from ._errors import (
+    CANCELLED,
+    DEADLINE_EXCEEDED,
+    UNAVAILABLE,
+    UNIMPLEMENTED,
+    UNKNOWN,
+    CallLost,
+    RemoteError,
+)
 from ._interface import TypedMethod
 from ._waiting import PendingCall
 
@@ -158,7 +164,11 @@ class OutgoingCall:
             return  # no call was made
         now = self.router.clock.now()
         code = None if error is None else _code_of(error, now >= self.deadline)
-        name = OTHER if code == UNIMPLEMENTED and self.name not in self.router.meters.meters else self.name
+        name = (
+            OTHER
+            if code == UNIMPLEMENTED and self.name not in self.router.meters.meters
+            else self.name
+        )
         self.router.meters.find(name).record(now - self._began, code)
 
 

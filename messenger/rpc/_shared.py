@@ -140,7 +140,9 @@ class SharedServer:
         elif entry is not None:
             if entry.kind == CALL:
                 self._queue.cancel(entry)
-        elif self._last_run is not None:  # its answer is on its way. Most likely it was one of these
+        elif (
+            self._last_run is not None
+        ):  # its answer is on its way. Most likely it was one of these
             self._last_run.duration.on_missed()
 
     def _cancel_all(self) -> None:
