@@ -1,4 +1,4 @@
-"""The envelopes of remote calls. docs/rpc.md has the whole exchange.
+"""The envelopes of remote calls. docs/wire-protocol.md has the whole exchange.
 
 An envelope is a raw message: a fixed header, and then a body. The header is not msgpack, so that a
 body that cannot be decoded still has a number under which to be answered.
