@@ -1,6 +1,7 @@
 """The code in the README, the manual and the examples runs."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +22,22 @@ PROGRAMS = {
         re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
     )
 }
+
+
+WRONG = """
+import messenger
+from kv import Store
+
+async def use(client: messenger.rpc.Client) -> None:
+    messenger.open_messenger("a", rdma=1)  # wrong
+    store = client.stub(Store)
+    await store.get(1)  # wrong
+    await store.put("key")  # wrong
+    await store.delete("key")  # wrong
+    (await store.get("key")).colour  # wrong
+    async for item in store.scan():
+        item.version + ""  # wrong
+"""
 
 
 def python(*arguments, cwd):
@@ -51,11 +68,15 @@ async def test_the_tutorial_s_server_outlives_a_peer_that_opens_no_channel():
 def test_a_user_s_programs_pass_strict_type_checks(tmp_path):
     for name, code in PROGRAMS.items():
         (tmp_path / f"{name.replace('-', '_')}.py").write_text(code)
-    (tmp_path / "wrong.py").write_text("import messenger\nmessenger.open_messenger('a', rdma=1)\n")
+    for example in "kv.py", "tracing.py":
+        shutil.copy(ROOT / "examples" / example, tmp_path)
+    (tmp_path / "wrong.py").write_text(WRONG)
     # An editable install is invisible to mypy, so in a checkout it is pointed at the source.
     (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = silent\n")
     errors = python("-m", "mypy", "--strict", ".", cwd=tmp_path).stdout
-    assert set(re.findall(r"^(\w+)\.py:\d+: error", errors, re.M)) == {"wrong"}, errors
+    lines = enumerate(WRONG.splitlines(), 1)
+    expected = {f"wrong.py:{number}" for number, line in lines if line.endswith("# wrong")}
+    assert set(re.findall(r"^(\w+\.py:\d+): error", errors, re.M)) == expected, errors
 
 
 def test_links_lead_somewhere():

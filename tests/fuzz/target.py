@@ -223,7 +223,8 @@ def run_parsers(attachments, data):
     with suppress(DecodeError):
         value = CODEC.decode([data] + [b"part"] * attachments)
         assert not fault, "msgpack takes what the walker refuses"
-        for parse in rpc.parse_invocation, rpc.parse_value, rpc.parse_request, rpc.parse_answer:
+        of_values = rpc.parse_invocation, rpc.parse_value, rpc.parse_failure, rpc.parse_names
+        for parse in *of_values, rpc.parse_request, rpc.parse_answer:
             with suppress(ProtocolError):
                 parse(value)
 

@@ -77,9 +77,9 @@ SAMPLES = {
         },
     ),
 }
-SAMPLES["visitor's hello"] = (
-    replace(SAMPLES["hello"][0], visitor=True),
-    SAMPLES["hello"][1] | {"visitor": True},
+SAMPLES["hello with later keys"] = (
+    replace(SAMPLES["hello"][0], visitor=True, max_channels=8),
+    SAMPLES["hello"][1] | {"visitor": True, "max_channels": 8},
 )
 
 
@@ -92,7 +92,7 @@ def test_a_map_is_written_and_read_as_version_1_has_it(name):
 
 def test_the_samples_leave_out_no_field():
     assert len(fields(Endpoint)) == len(FULL_ON_WIRE)
-    assert len(fields(Hello)) == len(SAMPLES["visitor's hello"][1])
+    assert len(fields(Hello)) == len(SAMPLES["hello with later keys"][1])
 
 
 def test_an_endpoint_s_defaults_are_those_of_version_1():

@@ -197,6 +197,9 @@ async def calls(m, address):
         await client.call("wait", "cancelled")
         await client.notify("set", "notified")
         await client.call("wait", "notified")
+        for number, size in enumerate([0, 60_000, 60_000, 70_000, 0, MIB, 0]):
+            await client.notify("note", number, noise(size))
+        assert await client.call("note", 7, b"") == list(range(8))
         with trio.fail_after(1000):
             assert 900 < await client.call("seconds_left") <= 1000
         return {"raised": raised, "encrypted": connection.statistics().encrypted}
@@ -210,6 +213,13 @@ async def serve_calls(m):
     service.method(lambda: {}["missing"], name="fail")
     service.method(lambda name: events[name].set(), name="set")
     service.method(lambda: rpc.current_call().deadline - trio.current_time(), name="seconds_left")
+
+    notes = []
+
+    @service.method
+    async def note(number, _):
+        notes.append(number)
+        return notes
 
     @service.method
     async def wait(name):

@@ -237,7 +237,7 @@ async def test_nothing_holds_up_a_small_call(fabric):
 
 
 @simulated
-async def test_notifications_start_in_order_and_outlive_their_client(fabric):
+async def test_notifications_outlive_their_client(fabric):
     sample = Sample()
     async with served(fabric, sample.service, max_concurrency=3) as rig:
         async with rpc.open_client(rig.ours) as client:

@@ -43,15 +43,6 @@ def test_one_trace_crosses_both_hops():
     assert len(set(traces)) == 1
 
 
-@pytest.mark.slow
-def test_the_examples_pass_strict_type_checks(tmp_path):
-    # An editable install is invisible to mypy, so in a checkout it is pointed at the source.
-    (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = silent\n")
-    command = [sys.executable, "-m", "mypy", "--strict", KV, TRACING]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
-
-
 @contextmanager
 def serving():
     command = [sys.executable, KV, "127.0.0.1:0"]

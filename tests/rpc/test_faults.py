@@ -166,7 +166,7 @@ values = st.recursive(
 names = st.sampled_from(["echo", "later", "wait", "fail", "count", "messenger.methods"])
 invocations = values | st.tuples(names, st.lists(values, max_size=2) | values, st.just({}) | values)
 bodies = st.binary(max_size=12) | invocations.map(msgpack.packb)
-kinds, numbers = st.integers(0, 6), st.integers(0, 3)
+kinds, numbers = st.integers(0, 12), st.integers(0, 3)
 requests = st.builds(
     lambda body, *header: envelopes.REQUEST.pack(*header) + body,
     *(bodies, kinds, numbers, st.floats() | st.just(math.inf)),
