@@ -27,7 +27,7 @@ from messenger.protocols.transport import Traits
 from messenger.transports.traits import RDMA
 
 from ..support import MIB, noise
-from .pair import WINDOW, End, settle
+from .pair import WINDOW, End, settle, wire_bytes
 
 GAVE_UP = Reason("channel_abandoned", "")
 
@@ -193,3 +193,32 @@ def test_a_transport_s_patience_decides_when_silence_is_failure(patience, droppe
     a.output()
     a.core.tick(3, 1, unreachable=[2])
     assert (2 not in a.core.rail_statuses()) == dropped
+
+
+def test_a_message_counts_as_transmitted_once_all_of_it_has_gone_to_a_rail():
+    a, b = opened()
+    for message in b"small", noise(200_000), b"behind it":
+        assert a.core.try_send(1, message, RAW, 0)
+    assert a.core.count_transmitted(1) == 0
+    b.feed(a.output())  # the large one waits for its grant
+    assert a.core.count_transmitted(1) == 1
+    settle(a, b)
+    assert a.core.try_send(1, b"never", RAW, 0)
+    a.core.end(GAVE_UP, 0)
+    assert a.core.count_transmitted(1) == 3
+
+
+@pytest.mark.parametrize("gives_way", [False, True])
+def test_an_urgent_channel_that_gives_way_takes_half_of_a_busy_rail(gives_way):
+    a, b = opened()
+    urgent = a.core.open_channel("urgent", 1)
+    if gives_way:
+        a.core.give_way(urgent)
+    for channel in [1, urgent] * 16:
+        assert a.core.try_send(channel, bytes(60_000), RAW, 0)
+    while a.core.count_transmitted(urgent) < 16:
+        if record := a.core.next_record(0):
+            b.feed(wire_bytes(record[1]))
+        else:
+            a.feed(b.output())
+    assert a.core.count_transmitted(1) in (range(12, 17) if gives_way else [0])

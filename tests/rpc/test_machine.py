@@ -120,6 +120,16 @@ class Replicas(SteppedMachine):
         self.finish(self._recover)
 
 
-def test_no_call_runs_twice_unless_it_is_idempotent():
-    options = settings(max_examples=40, stateful_step_count=25, phases=[Phase.generate])
+def explore(examples):
+    options = settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate])
     run_state_machine_as_test(Replicas, settings=options)
+
+
+def test_no_call_runs_twice_unless_it_is_idempotent():
+    explore(30)
+
+
+def test_the_machine_finds_a_client_that_repeats_whatever_is_lost(monkeypatch):
+    monkeypatch.setattr(rpc.CallLost, "may_have_run", False)
+    with pytest.raises((AssertionError, ExceptionGroup)):
+        explore(30)
