@@ -71,6 +71,7 @@ class Connection(trio.abc.AsyncResource):
         self._unreported: list[Channel] = []  # some that finished with a loss that no call raised
         self._on_channel_finished: dict[int, Callable[[], None]] = {}
         self._openers: dict[int, WaitQueue] = {}  # by how many channels they leave to others
+        self._refusals: dict[str, tuple[str, Reason]] = {}  # by layer: a name, and why
         self._closers = WaitQueue()
         self._close_interrupted = False
 
@@ -93,7 +94,7 @@ class Connection(trio.abc.AsyncResource):
         match event:
             case ChannelOpened(number, name, priority):
                 channel = self._channels[number] = Channel(self._driver, number, name, priority)
-                self._backlog(_layer_of(name))[0].send_nowait(channel)
+                self._on_opened(channel)
             case ChannelFinished(number):
                 self._on_finished(self._channels.pop(number, None))
                 if callback := self._on_channel_finished.pop(number, None):
@@ -191,6 +192,7 @@ class Connection(trio.abc.AsyncResource):
 
     async def _accept(self, layer: str) -> Channel:
         self._check_open()
+        self._refusals.pop(layer, None)
         try:
             channel = await self._backlog(layer)[1].receive()
             self._core.accept_channel()
@@ -202,6 +204,15 @@ class Connection(trio.abc.AsyncResource):
         except Exception as error:
             raise self._fail(error) from error
         return channel
+
+    def _on_opened(self, channel: Channel) -> None:
+        backlog = self._backlog(layer := _layer_of(channel.name))[0]
+        name, reason = self._refusals.get(layer, (None, None))
+        if channel.name == name and not backlog.statistics().tasks_waiting_receive:
+            self._core.accept_channel()
+            channel._close(reason)
+        else:
+            backlog.send_nowait(channel)
 
     def _accept_waiting(self, layer: str) -> Iterator[Channel]:
         queue = self._backlog(layer)[1]

@@ -80,6 +80,7 @@ __all__ = [
     "ping",
     "protected",
     "protected_context",
+    "refuse",
     "release",
     "resolve",
     "run_protected",
@@ -164,6 +165,11 @@ def max_message_size(connection: Connection) -> int:
 async def wait_to_open(connection: Connection, *, is_urgent: bool) -> None:
     """Wait until both ends have room for a channel. The last few are kept for urgent ones."""
     await connection._wait_to_open(is_urgent=is_urgent)
+
+
+def refuse(connection: Connection, layer: str, name: str, reason: Reason) -> None:
+    """Close each channel of that name that the peer opens, until the layer accepts again."""
+    connection._refusals[layer] = name, reason
 
 
 def is_connected(connection: Connection) -> bool:

@@ -108,7 +108,7 @@ class CallTable:
             return False
         number, position = self._numbered + 1, self._envelopes.sent
         envelope = _pack_request(call.request, number, call.deadline - now) + call.body
-        # Before it is written, since to write may bring its answer, or the end of the connection.
+        # Before it is written, since a write that fails may end the connection.
         call.number, call.position, call.sent_at = number, position, now
         self._pending[number] = call
         self._numbered, self._places = number, self._places - 1

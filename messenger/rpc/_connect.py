@@ -112,8 +112,11 @@ class ReplicaSet:
     # Health
 
     def _add(self, connection: ReplicaConnection) -> None:
-        self._connections[connection] = None
-        self._on_change()
+        if self._is_closed:
+            connection.close()
+        else:
+            self._connections[connection] = None
+            self._on_change()
 
     def _on_change(self) -> None:
         self._changed.set()

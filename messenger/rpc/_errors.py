@@ -27,6 +27,10 @@ class Error(MessengerError):
     `details` is any value that a channel carries.
     """
 
+    code: str = UNKNOWN
+    message: str = ""
+    details: Any = None
+
     def __init__(self, code: str, message: str = "", details: Any = None) -> None:
         if not (isinstance(code, str) and 0 < len(code) <= MAX_CODE and code.isprintable()):
             raise ConfigError(
@@ -91,6 +95,10 @@ class NoCall(MessengerError, RuntimeError):
 def lost(cause: Exception, *, may_have_run: bool) -> CallLost:
     kind = CallLostToRestart if isinstance(cause, PeerRestarted) else CallLost
     return kind(reason_of(cause), 0, int(may_have_run))
+
+
+def refused() -> CallLost:
+    return CallLost(NOT_SERVING)
 
 
 def is_orderly(cause: Exception) -> bool:

@@ -16,7 +16,7 @@ from .._errors import ChannelBroken, ClosedError, DecodeError
 from ..protocols import features, rpc
 from ..protocols.errors import ProtocolError, printable
 from ._calls import CallTable
-from ._errors import DEADLINE_EXCEEDED, MAX_CODE, NOT_SERVING, RemoteError, is_orderly, lost
+from ._errors import DEADLINE_EXCEEDED, MAX_CODE, RemoteError, is_orderly, lost, refused
 from ._large import Admission
 from ._outgoing import OutgoingCall
 from ._waiting import IN_DOUBT, NEVER_SENT
@@ -153,7 +153,7 @@ class Exchange:
 
     def _check_refusal(self) -> None:
         if self._end is not None and self._end[0] == rpc.REFUSED:
-            raise lost(ChannelBroken(NOT_SERVING), may_have_run=False)
+            raise refused()
 
     async def _read(self) -> None:
         assert self.channel is not None
@@ -208,7 +208,7 @@ async def failure_of(kind: int, body: Any, table: CallTable, deadline: float) ->
     if kind in (NEVER_SENT, IN_DOUBT):
         return lost(body, may_have_run=kind == IN_DOUBT)
     if kind == rpc.REFUSED:
-        return lost(ChannelBroken(NOT_SERVING), may_have_run=False)
+        return refused()
     if kind == rpc.ERROR:
         return RemoteError(*rpc.parse_error(body))
     if kind == rpc.FAILED:

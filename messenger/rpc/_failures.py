@@ -8,13 +8,13 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._api.layer import Connection, LayerChannel, release
+from .._api.layer import LayerChannel, release
 from .._errors import EncodeError
 from .._log import Repeats, log
 from ..protocols import features, rpc
 from ..protocols.errors import printable
 from ._envelopes import room_in
-from ._errors import INVALID_ARGUMENT, UNKNOWN, BadCall, Error, RemoteError, is_deliberate
+from ._errors import INVALID_ARGUMENT, MAX_CODE, UNKNOWN, BadCall, Error, RemoteError, is_deliberate
 from ._jobs import END, Answer, Job
 from ._service import Call
 
@@ -38,9 +38,7 @@ class FailureReporter:
         self._hides_errors = hides_errors
         self.repeats = Repeats()
 
-    def report(
-        self, error: BaseException, job: Job, call: Call | None, connection: Connection
-    ) -> Answer:
+    def report(self, error: BaseException, job: Job, call: Call | None) -> Answer:
         """`call` is None if the handler was never reached."""
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
@@ -60,7 +58,7 @@ class FailureReporter:
                 "a %s of %s from %s failed: %s\n%s",
                 "notification" if job.kind == rpc.NOTIFY else "call",
                 job.served.name,
-                printable(connection.peer.name),
+                printable(job.queue.connection.peer.name),
                 RemoteError(*failure),
                 "".join(traceback.format_tb(error.__traceback__)).rstrip(),
             )
@@ -94,13 +92,14 @@ def _expected(error: BaseException) -> Failure | None:
     if isinstance(error, BadCall):
         return Failure(error.type, str(error), error.code)
     if isinstance(error, Error) or (isinstance(error, RemoteError) and is_deliberate(error)):
-        return Failure(Error.__name__, error.message, str(error.code), error.details)
+        code = printable(_text_of(error.code), MAX_CODE)  # a subclass may set any
+        return Failure(Error.__name__, _text_of(error.message), code, error.details)
     return None
 
 
-def _text_of(error: BaseException) -> str:
+def _text_of(value: object) -> str:
     try:
-        return str(error)
+        return str(value)
     except Exception:
         return "(it cannot be printed)"
 

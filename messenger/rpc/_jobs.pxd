@@ -19,12 +19,15 @@ cdef class ServedMethod:
 
 cdef class Job:
     cdef public object number, body, on_answer, scope, error
+    cdef public JobQueue queue
     cdef public ServedMethod served
     cdef public layer_channel.LayerChannel channel
     cdef public double arrived, started, deadline
     cdef public long long size, order
     cdef public int kind, needs
     cdef public bint is_inline, has_started, is_cancelled
+
+    cpdef answer(self, tuple answer)
 
 
 cdef class JobQueue:
@@ -53,5 +56,4 @@ cdef class JobQueue:
     cdef _start(self, Job job, double now)
     cpdef cancel(self, Job job)
     cpdef finish(self, Job job, tuple answer)
-    cpdef answer(self, Job job, tuple answer)
     cdef _end(self, Job job)

@@ -51,6 +51,7 @@ class Job:
 
     def __init__(
         self,
+        queue: JobQueue,
         kind: int,
         number: int,
         served: ServedMethod,
@@ -60,7 +61,7 @@ class Job:
     ) -> None:
         """With no body, its arguments are the channel's next message."""
         self.kind, self.number, self.served, self.body = kind, number, served, body
-        self.channel, self.on_answer = channel, on_answer
+        self.queue, self.channel, self.on_answer = queue, channel, on_answer
         self.is_inline = served.is_inline and body is not None
         self.size = 0
         """Of the arguments that have yet to come."""
@@ -70,6 +71,12 @@ class Job:
         self.scope: trio.CancelScope | None = None
         self.error: str | None = None
         """The code with which it failed."""
+
+    def answer(self, answer: Answer) -> None:
+        """Only the first counts."""
+        on_answer, self.on_answer = self.on_answer, None
+        if on_answer is not None:
+            on_answer(self, answer)
 
 
 class JobQueue:
@@ -198,15 +205,9 @@ class JobQueue:
         if is_stopped and job.error is None:
             job.error = DEADLINE_EXCEEDED if job.deadline - now < _SKEW else CANCELLED
         job.served.meter.record(now - job.arrived, job.error)
-        self.answer(job, answer)
+        job.answer(answer)
         if self._emptied is not None and not self.count and not self._running:
             self._emptied.set()
-
-    def answer(self, job: Job, answer: Answer) -> None:
-        """Only the first counts."""
-        on_answer, job.on_answer = job.on_answer, None
-        if on_answer is not None:
-            on_answer(job, answer)
 
     def _end(self, job: Job) -> None:
         if job.needs & _PLACE:

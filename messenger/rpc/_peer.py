@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import trio
 
-from .._api.layer import FAILURES, LayerChannel, protected
+from .._api.layer import FAILURES, LayerChannel, protected, refuse
 from .._errors import DecodeError
 from .._log import Repeats, log
 from ..protocols import rpc
@@ -60,7 +60,17 @@ class PeerServer:
                             self._channels += 1
                 except FAILURES:
                     pass
+                finally:
+                    if self._phase > Phase.SERVING:
+                        self._refuse_the_rest()
         await self._queue.wait_empty()
+
+    def _refuse_the_rest(self) -> None:
+        """A call that was held up on its way would otherwise wait for ever."""
+        connection = self._queue.connection
+        refuse(connection, "rpc", rpc.SINGLE, NOT_SERVING)
+        for channel in LayerChannel.accept_waiting(connection, "rpc"):
+            channel.close(NOT_SERVING)
 
     def advance(self, phase: Phase) -> None:
         self._phase = phase

@@ -76,10 +76,13 @@ class ReplicaConnection:
     def evict(self, *, repeat: bool) -> None:
         if self.trouble:
             self.table.evict(ConnectionLost(self.trouble), repeat)
+        elif repeat and self.table.failure is not None:
+            self.table.large.evict(ConnectionLost(NOT_SERVING), False)
 
     def close(self) -> None:
+        may_hold_notifications = bool(self.table.notifiers)
         self.table.close()
-        if is_connected(self._connection) and not self.trouble:
+        if may_hold_notifications or (is_connected(self._connection) and not self.trouble):
             close_soon(self._connection)
         else:
             abort(self._connection, "its RPC client has left it")
@@ -120,8 +123,6 @@ class Replica:
 
     def retire(self) -> None:
         self._scope.cancel()
-        if self._current is not None:
-            self._current.retired.set()
 
     async def run(self) -> None:
         wait = _MIN_WAIT
@@ -143,7 +144,10 @@ class Replica:
             return 0.0
         began = trio.current_time()
         self._add(current)
-        await current.retired.wait()
+        try:
+            await current.retired.wait()
+        finally:
+            current.retired.set()
         assert current.table.failure is not None
         self._current = None
         self._report(ChannelBroken(reason_of(current.table.failure)))

@@ -3,7 +3,7 @@ cimport messenger._runtime.meters as meters_module
 
 from ..protocols.rpc cimport parse_invocation
 from ._envelopes cimport room_in
-from ._jobs cimport Job, JobQueue, ServedMethod
+from ._jobs cimport Job, ServedMethod
 
 cdef int NOTIFY, STREAM
 cdef object RESULT, Call, method_named_in, run_plain, _CALLER_LEFT
@@ -19,9 +19,9 @@ cdef class Runner:
     cpdef ServedMethod peek(self, body)
     @cython.locals(served=ServedMethod)
     cdef ServedMethod _find(self, name)
-    cpdef tuple run_inline(self, Job job, JobQueue queue)
+    cpdef tuple run_inline(self, Job job)
     cdef _decode(self, Job job)
-    cdef _prepare(self, Job job, JobQueue queue, invocation)
+    cdef _prepare(self, Job job, invocation)
 
 
 cdef _load_arguments(typed, call)

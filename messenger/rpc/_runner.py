@@ -19,7 +19,7 @@ from ._errors import UNIMPLEMENTED, BadCall
 from ._failures import FailureReporter
 from ._handlers import run_any, run_async, run_plain
 from ._interface import TypedMethod
-from ._jobs import END, STOPPED, Answer, Job, JobQueue, ServedMethod
+from ._jobs import END, STOPPED, Answer, Job, ServedMethod
 from ._service import CURRENT, NO_METHOD, Call, MethodTable, method_named_in
 
 _CALLER_LEFT = object()
@@ -52,22 +52,22 @@ class Runner:
             served.is_inline = method.kind == "plain" and self._around is None
         return served
 
-    def run_inline(self, job: Job, queue: JobQueue) -> Answer:
+    def run_inline(self, job: Job) -> Answer:
         call = None
         try:
-            call = self._prepare(job, queue, self._decode(job))
+            call = self._prepare(job, self._decode(job))
             method = job.served.method
             return _answer(job, self.context.copy().run(run_plain, call, method.function))
         except Exception as error:
-            return self._failures.report(error, job, call, queue.connection)
+            return self._failures.report(error, job, call)
 
-    async def run(self, job: Job, queue: JobQueue) -> Answer:
+    async def run(self, job: Job) -> Answer:
         call, token = None, None
         try:
-            invocation = await self._fetch(job, queue) if job.body is None else self._decode(job)
+            invocation = await self._fetch(job) if job.body is None else self._decode(job)
             if invocation is _CALLER_LEFT:
                 return STOPPED
-            call = self._prepare(job, queue, invocation)
+            call = self._prepare(job, invocation)
             method, token = job.served.method, CURRENT.set(call)
             if self._around is None and method.kind == "async":
                 result = await run_async(call, method.function)
@@ -75,7 +75,7 @@ class Runner:
                 result = await run_any(call, method, self._around, job.channel)
             answer = END if method.kind == "stream" else _answer(job, result)
         except* Exception as error:
-            answer = self._failures.report(error, job, call, queue.connection)
+            answer = self._failures.report(error, job, call)
         finally:
             if token is not None:
                 CURRENT.reset(token)
@@ -89,7 +89,7 @@ class Runner:
         except DecodeError as error:
             raise BadCall("DecodeError", error) from None
 
-    async def _fetch(self, job: Job, queue: JobQueue) -> Any:
+    async def _fetch(self, job: Job) -> Any:
         """Receive the arguments of a job that has a channel to itself."""
         channel = job.channel
         try:
@@ -103,10 +103,10 @@ class Runner:
         if job.is_cancelled or job.deadline <= channel.clock.now():
             return _CALLER_LEFT
         if job.kind == NOTIFY:
-            queue.answer(job, END)  # its caller waits only until it starts
+            job.answer(END)  # its caller waits only until it starts
         return invocation
 
-    def _prepare(self, job: Job, queue: JobQueue, invocation: object) -> Call:
+    def _prepare(self, job: Job, invocation: object) -> Call:
         try:
             name, args, kwargs, metadata = parse_invocation(invocation)
         except ProtocolError as error:
@@ -119,7 +119,7 @@ class Runner:
             raise BadCall("UnknownMethod", text, UNIMPLEMENTED)
         if method.needs_stream and job.kind != STREAM:
             raise BadCall("TypeError", f"{name} is a stream. Open it with client.stream.")
-        call = Call(queue.connection, job.deadline, name, args, kwargs, metadata=metadata)
+        call = Call(job.queue.connection, job.deadline, name, args, kwargs, metadata=metadata)
         if job.kind == STREAM:
             call.incoming = job.channel.public
         if method.typed is not None:

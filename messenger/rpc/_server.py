@@ -125,9 +125,15 @@ class ServerTask:
         if self._phase > Phase.SERVING and connection is not self._source:
             close_soon(connection)
             return
-        queue = JobQueue(connection, self._limit, self._arguments, self._results, workers.on_ready)
-        peer = PeerServer(self._runner, queue, self._service.__methods__.idempotent)
-        nursery.start_soon(self._serve, peer, queue)
+        try:
+            queue = JobQueue(
+                connection, self._limit, self._arguments, self._results, workers.on_ready
+            )
+            peer = PeerServer(self._runner, queue, self._service.__methods__.idempotent)
+            nursery.start_soon(self._serve, peer, queue)
+        except MemoryError as error:
+            fail(connection, error)
+            return
         self._peers[peer] = None
         peer.advance(self._phase)
 

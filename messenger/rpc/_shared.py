@@ -128,7 +128,7 @@ class SharedServer:
                 self._answer(number, refusal(self._channel))
             else:
                 served = self._runner.peek(body)
-                job = Job(kind, number, served, body, self._channel, self._on_answer)
+                job = Job(self._queue, kind, number, served, body, self._channel, self._on_answer)
                 self._open[number] = job
                 self._queue.add(job, now, seconds)
 

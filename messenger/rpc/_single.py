@@ -28,9 +28,9 @@ async def serve_single(
         raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
     if is_refusing:
         return await _send_last(channel, refusal(channel))
-    job = Job(kind, 0, runner.peek(named), None, channel, None)
+    job = Job(queue, kind, 0, runner.peek(named), None, channel, None)
     job.size = min(number, max_message_size(queue.connection))
-    answer = await _run(job, queue, held, arrived, seconds)
+    answer = await _run(job, held, arrived, seconds)
     try:
         if isinstance(answer, int):
             return await _send_held(channel, held, answer)
@@ -41,12 +41,10 @@ async def serve_single(
         raise
 
 
-async def _run(
-    job: Job, queue: JobQueue, held: HeldResults, arrived: float, seconds: float
-) -> Answer | int:
+async def _run(job: Job, held: HeldResults, arrived: float, seconds: float) -> Answer | int:
     """Give its answer, or the id of its result if that is large."""
     outcome: Answer | int = END
-    answered = trio.Event()
+    queue, answered = job.queue, trio.Event()
 
     def on_answer(job: Job, answer: Answer) -> None:
         nonlocal outcome

@@ -121,7 +121,6 @@ class StreamTask:
                     call.deadline = min(self._deadline, call.deadline)
                     async with hold_stream(call, wait) as exchange:
                         await self._hold(call, exchange)
-                self._outcome = StopAsyncIteration()
         except Exception as error:
             self._outcome = error
         finally:

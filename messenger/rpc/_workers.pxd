@@ -12,7 +12,6 @@ cdef class Workers:
     cdef object _nursery, _ready
     cdef Runner _runner
     cdef trio_internals.CurrentTask _task
-    cdef JobQueue _taken_from
     cdef tuple _variables
     cdef dict _idle, _late
     cdef Py_ssize_t _coming
@@ -21,8 +20,11 @@ cdef class Workers:
     cdef _wake_worker(self)
     @cython.locals(queue=JobQueue, job=Job)
     cdef Job _take(self)
-    cdef Job _take_from(self, JobQueue queue, bint has_spare_time)
-    cdef _finish(self, JobQueue queue, Job job, tuple answer)
+    cdef _run_inline(self, Job job)
     cdef _hand_over(self, JobQueue queue, bint is_first)
     cdef bint _poll(self, layer_channel.LayerChannel channel)
     cdef bint _is_clean(self, context)
+
+
+cdef Job _take_from(JobQueue queue, bint has_spare_time)
+cdef _finish(Job job, tuple answer)

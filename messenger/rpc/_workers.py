@@ -32,7 +32,6 @@ class Workers:
         self._variables = tuple(runner.context.items())
         self._ready: deque[JobQueue] = deque()
         self._late: dict[JobQueue, None] = {}  # those with jobs that wait for spare time
-        self._taken_from: JobQueue | None = None
         self._idle: dict[Task, None] = {}
         self._coming = 0  # workers that will look for a job without being woken
         self._is_yielding = False
@@ -57,10 +56,9 @@ class Workers:
         self._nursery.start_soon(run_protected, self._work(), name=self._work)
 
     def _take(self) -> Job | None:
-        """Start the next job. `_taken_from` is its queue."""
         while self._ready:
             queue = self._ready[0]
-            job = self._take_from(queue, False)
+            job = _take_from(queue, False)
             if job is None or not queue.count:
                 self._ready.popleft()
                 queue.is_listed = False
@@ -73,25 +71,11 @@ class Workers:
         while self._late:
             queue = next(iter(self._late))
             del self._late[queue]
-            if (job := self._take_from(queue, True)) is not None:
+            if (job := _take_from(queue, True)) is not None:
                 if queue.late:
                     self._late[queue] = None
                 return job
         return None
-
-    def _take_from(self, queue: JobQueue, has_spare_time: bool) -> Job | None:
-        self._taken_from = queue
-        try:
-            return queue.take(has_spare_time)
-        except Exception as error:
-            fail(queue.connection, error)
-            return None
-
-    def _finish(self, queue: JobQueue, job: Job, answer: Answer) -> None:
-        try:
-            queue.finish(job, answer)
-        except Exception as error:
-            fail(queue.connection, error)
 
     async def _work(self) -> None:
         while True:
@@ -113,36 +97,49 @@ class Workers:
             if deadline != wanted:
                 scope.deadline = deadline = wanted
             if job is not None:
-                channel, queue = job.channel, self._taken_from
-                assert queue is not None
+                channel = job.channel
                 if self._has_yielded:
                     self._has_yielded = False
                     channel.on_woken()
                 if job.is_inline:
-                    self._finish(queue, job, self._runner.run_inline(job, queue))
-                    continue
-                self._hand_over(queue, is_first)
-                job.scope, is_first = scope, False
-                try:
-                    answer = await self._runner.run(job, queue)
-                except BaseException:
-                    self._coming += 1
-                    if scope.cancel_called:  # or else the server is ending, and leaves it in doubt
-                        self._finish(queue, job, STOPPED)
-                    raise
-                self._coming += 1
-                self._finish(queue, job, answer)
+                    self._run_inline(job)
+                else:
+                    await self._run(job, scope, is_first)
+                    is_first = False
             elif is_due or not is_clean or channel is None or not self._poll(channel):
                 if is_due:
                     assert channel is not None
                     channel.write_now()  # or its answers would wait for the next slow handler
-                channel, queue, is_first = None, None, True
+                channel, is_first = None, True
                 if not await self._pause(task, is_clean):
                     return
 
+    def _run_inline(self, job: Job) -> None:
+        answer = STOPPED
+        try:
+            answer = self._runner.run_inline(job)
+        except Exception as error:
+            fail(job.queue.connection, error)
+        _finish(job, answer)
+
+    async def _run(self, job: Job, scope: trio.CancelScope, is_first: bool) -> None:
+        job.scope, answer = scope, STOPPED
+        self._coming -= 1
+        try:
+            self._hand_over(job.queue, is_first)
+            answer = await self._runner.run(job)
+        except Exception as error:
+            fail(job.queue.connection, error)
+        except BaseException:
+            self._coming += 1
+            if scope.cancel_called:  # or else the server is ending, and leaves it in doubt
+                _finish(job, STOPPED)
+            raise
+        self._coming += 1
+        _finish(job, answer)
+
     def _hand_over(self, queue: JobQueue, is_first: bool) -> None:
         """This worker may be about to block."""
-        self._coming -= 1
         if is_first and queue.count > self._coming:
             self._wake_worker()  # two, so that workers multiply while jobs block
             self._wake_worker()
@@ -161,7 +158,6 @@ class Workers:
 
     async def _pause(self, task: Task, is_clean: bool) -> bool:
         """Yield, or sleep until there is work. False means that this worker is not needed."""
-        self._taken_from = None
         if not is_clean:
             task.context = self._runner.context.copy()  # which takes effect once it has yielded
         if (self._ready or self._late) and not self._is_yielding:
@@ -180,3 +176,21 @@ class Workers:
             self._idle.pop(task, None)
             raise
         return True
+
+
+# The workers serve every connection, so an exception of ours ends only its own.
+
+
+def _take_from(queue: JobQueue, has_spare_time: bool) -> Job | None:
+    try:
+        return queue.take(has_spare_time)
+    except Exception as error:
+        fail(queue.connection, error)
+        return None
+
+
+def _finish(job: Job, answer: Answer) -> None:
+    try:
+        job.queue.finish(job, answer)
+    except Exception as error:
+        fail(job.queue.connection, error)

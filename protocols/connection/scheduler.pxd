@@ -10,11 +10,11 @@ cdef class Scheduler:
     cdef public object urgent, first_rank
     cdef public list with_frames, with_chunks
     cdef list _paused
-    cdef long long _turn, _overtaken, _lead, _last_pushed
+    cdef long long _turn, _overtaken, _others, _lead, _last_pushed
 
     cpdef add(self, Outbound outbound)
     cdef _add_frames(self, Outbound outbound)
-    cdef bint _any_waits(self)
+    cdef bint _others_wait(self)
     @cython.locals(lead=cython.longlong)
     cdef _end_turn(self, Outbound outbound, Py_ssize_t size)
     cpdef on_stop(self, Outbound outbound)

@@ -28,6 +28,7 @@ class Scheduler:
         self.with_frames: list[tuple[int, int, Outbound]] = []
         self.with_chunks: list[tuple[int, int, Outbound]] = []
         self._paused: list[Outbound] = []  # only while others wait
+        self._others = 0  # of `with_frames`, those that do not give way
         self._turn = self._overtaken = self._lead = 0
         self._last_pushed = PUSHED
         self.first_rank = 0
@@ -37,7 +38,7 @@ class Scheduler:
         """Give it a turn for its frames, and one for its chunks, where it lacks one."""
         if not outbound.scheduled and outbound.has_frames():
             outbound.scheduled = True
-            if outbound.gives_way and self._lead == _MAX_LEAD and self._any_waits():
+            if outbound.gives_way and self._lead == _MAX_LEAD and self._others_wait():
                 self._paused.append(outbound)
             else:
                 self._add_frames(outbound)
@@ -48,17 +49,18 @@ class Scheduler:
 
     def _add_frames(self, outbound: Outbound) -> None:
         self._turn += 1
+        self._others += not outbound.gives_way
         heappush(self.with_frames, (outbound.rank, self._turn, outbound))
 
-    def _any_waits(self) -> bool:
-        return bool(self.with_frames) or bool(self.with_chunks)
+    def _others_wait(self) -> bool:
+        return self._others > 0 or bool(self.with_chunks)
 
     def _end_turn(self, outbound: Outbound, size: int) -> None:
         """It has sent so much."""
         lead = self._lead + size if outbound.gives_way else self._lead - size
         self._lead = max(0, min(lead, _MAX_LEAD))
         self.add(outbound)
-        if self._paused and not (self._lead and self._any_waits()):
+        if self._paused and not (self._lead and self._others_wait()):
             for paused in self._paused:
                 self._add_frames(paused)
             self._paused.clear()
@@ -101,6 +103,7 @@ class Scheduler:
             if segment.size and outbound.needs_own_segment():
                 break
             heappop(self.with_frames)
+            self._others -= not outbound.gives_way
             outbound.scheduled, start = False, segment.size
             if outbound.has_frames():
                 outbound.take_frames(segment, push)
@@ -138,6 +141,7 @@ class Scheduler:
         self.urgent.clear()
         self.with_frames.clear()
         self.with_chunks.clear()
+        self._others = 0
         self._paused.clear()
 
 

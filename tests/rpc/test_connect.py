@@ -263,3 +263,31 @@ async def test_what_cannot_work_is_refused_at_once(addresses, words):
         with pytest.raises(messenger.ConfigError, match=words):
             async with rpc.connect(m, addresses):
                 pass
+
+
+@simulated
+async def test_notifications_outlive_a_client_that_leaves_during_an_outage(fabric):
+    async with open_cluster(fabric, "a") as cluster:
+        async with rpc.connect(cluster.messenger, "a:1") as client:
+            cluster.isolate("a")
+            await client.notify("write", 1)
+            await trio.sleep(8)
+        fabric.heal()
+        await trio.sleep(20)
+        assert cluster.runs == {1: ["a"]}
+
+
+@simulated
+async def test_a_large_call_that_waits_at_a_draining_replica_moves(fabric):
+    async def replace():
+        await trio.sleep(1)
+        await cluster.start("b")
+        await cluster.stop("a")
+
+    async with open_cluster(fabric, "ab", started="") as cluster, trio.open_nursery() as nursery:
+        await cluster.start("a", max_concurrency=1)
+        nursery.start_soon(cluster.ledger.write, 1, 20)
+        await trio.sleep(3)
+        nursery.start_soon(replace)
+        with trio.fail_after(5):
+            assert await cluster.ledger.write(2, 0, bytes(2 * MIB)) == "b"

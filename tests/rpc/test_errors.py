@@ -1,5 +1,6 @@
 import functools
 import logging
+from dataclasses import dataclass
 
 import pytest
 import trio
@@ -7,7 +8,9 @@ import trio
 import messenger
 from messenger import rpc
 from messenger.protocols import features
+from messenger.rpc._failures import FailureReporter
 
+from .. import support
 from ..support import simulated
 from .rig import MIB, connected, served
 
@@ -121,3 +124,36 @@ async def test_a_peer_of_release_1_gets_the_code_as_text(fabric, monkeypatch):
 def test_a_code_is_short_text(code):
     with pytest.raises(messenger.ConfigError, match="not_found"):
         rpc.Error(code, "why")
+
+
+@simulated
+async def test_a_subclass_of_error_need_not_call_its_init(fabric):
+    @dataclass
+    class NotFound(rpc.Error):
+        key: str
+        code = "not_found"
+
+    def fail():
+        raise NotFound("k")
+
+    service = rpc.Service()
+    service.method(fail)
+    async with served(fabric, service) as rig:
+        assert await error_of(rig.client.call("fail")) == ("Error", "not_found", "", None)
+
+
+@pytest.mark.parametrize("method", ["coded", "crash"])
+@simulated
+async def test_no_memory_for_an_answer_ends_only_that_connection(fabric, method, monkeypatch):
+    def report(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(FailureReporter, "report", report)
+    async with support.connected(fabric) as link, trio.open_nursery() as nursery:
+        await nursery.start(rpc.serve, link.b, failing_service())
+        async with rpc.open_client(await link.a.connect("b:6800")) as client:
+            with pytest.raises(rpc.CallLost, match="no_memory"):
+                await client.call(method, 1)
+        async with rpc.open_client(await link.a.connect("b:6800")) as client:
+            assert await client.call("own", "") == "text"
+        nursery.cancel_scope.cancel()

@@ -1,7 +1,7 @@
 """Metadata, and the client's hook."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 import pytest
@@ -131,3 +131,18 @@ async def test_the_hook_sees_a_repeated_call_once(fabric):
         cluster.nursery.start_soon(kill)
         await client.stub(Ledger).read(1, 1)
     assert entered == ["read"] and len(cluster.runs[1]) == 2
+
+
+@simulated
+async def test_a_hook_cannot_make_a_failed_stream_look_whole(fabric):
+    @asynccontextmanager
+    async def around(_):
+        with suppress(rpc.RemoteError):
+            yield
+
+    async with (
+        served(fabric, rpc.Service.of(Mirror, Glass())) as rig,
+        rpc.open_client(rig.ours, around=around) as client,
+    ):
+        with pytest.raises(rpc.RemoteError, match="cracked"):
+            [each async for each in client.stub(Mirror).show_each(True)]

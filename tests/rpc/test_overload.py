@@ -335,3 +335,36 @@ async def test_a_burst_of_streams_and_large_calls_waits_for_channels(fabric, lim
                 nursery.start_soon(stream)
                 nursery.start_soon(call)
         outer.cancel_scope.cancel()
+
+
+@simulated(networks=["tcp"], bandwidth=5e6)
+async def test_one_client_does_not_starve_another_on_its_connection(fabric):
+    async def keep_calling():
+        while True:
+            await rig.client.call("blob", 60_000)
+
+    async with (
+        served(fabric, Sample().service) as rig,
+        rpc.open_client(rig.ours) as other,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(32):
+            nursery.start_soon(keep_calling)
+        await trio.sleep(1)
+        with trio.fail_after(0.3):
+            await other.call("echo")
+        nursery.cancel_scope.cancel()
+
+
+@simulated
+async def test_a_server_keeps_nothing_of_a_result_that_it_has_delivered(fabric):
+    service, data = rpc.Service(), bytearray(8 * MIB)
+
+    @service.method
+    async def read():
+        return data
+
+    async with served(fabric, service) as rig:
+        await rig.client.call("read")
+        await trio.sleep(1)
+        assert support.is_released(data)

@@ -174,3 +174,20 @@ async def test_a_handler_may_shut_its_own_server_down(fabric):
         with trio.fail_after(1):
             assert await rig.client.call("quit") == "going"
             assert (await rig.ours.wait_closed()).code == "closed"
+
+
+@simulated
+async def test_a_large_call_that_comes_after_the_end_does_not_hang(fabric):
+    async def shut_down():
+        await rig.server.shutdown()
+        fabric.heal()
+
+    async with served(fabric, Sample().service) as rig:
+        await rig.client.call("echo")
+        await trio.sleep(1)
+        for card in rig.near.cards:
+            card.stall()
+        rig.nursery.start_soon(shut_down)
+        with pytest.raises(rpc.CallLost) as caught:
+            await rig.client.call("later", bytes(100_000))
+        assert not caught.value.may_have_run
