@@ -37,7 +37,7 @@ RESULT: Final = 1  # msgpack: [value]
 ERROR: Final = 2  # UTF-8: the type, a NUL and the message
 END: Final = 3
 STOPPED: Final = 4  # it was cancelled, or its deadline passed
-HELD: Final = 5  # an id with which to fetch a large result
+HELD: Final = 5  # an id with which to fetch a large result, and with CALLS its size
 # With the feature CALLS:
 FAILED: Final = 6  # msgpack: [type, message, code, details]
 REFUSED: Final = 7  # it has not started, and never will
@@ -45,7 +45,6 @@ STARTED: Final = 8  # first on a channel of its own: it can run, so its argument
 SERVING: Final = 9  # first on a shared channel. msgpack: [the names of the idempotent methods]
 GO_AWAY: Final = 10  # make no new request
 LAST: Final = 11  # no request after this number will be read
-RESULT_ID = struct.Struct("<Q")
 
 _MAX_ERROR_SIZE = 16 << 10
 _REQUEST_SIZE, _unpack_request = REQUEST.size, REQUEST.unpack_from
@@ -64,7 +63,7 @@ def parse_answer(message: object) -> tuple[int, int, bytes]:
         raise ProtocolError("the peer sent a malformed answer")
     kind, number = _unpack_answer(message)
     body = message[_ANSWER_SIZE:]
-    if not RESULT <= kind <= LAST or (kind == HELD and len(body) != RESULT_ID.size):
+    if not RESULT <= kind <= LAST or (kind == HELD and len(body) not in (8, 16)):
         raise ProtocolError(f"the peer sent a malformed answer of kind {kind}")
     return kind, number, body
 
@@ -83,6 +82,15 @@ def parse_value(body: object) -> Any:
     if type(body) is not list or not body:
         raise ProtocolError("the peer sent a malformed result")
     return body[0]
+
+
+def held_body(result_id: int, size: int | None) -> bytes:
+    return struct.pack("<Q", result_id) if size is None else struct.pack("<QQ", result_id, size)
+
+
+def parse_held(body: bytes) -> tuple[int, int]:
+    """A result's id, and its size or 0."""
+    return int.from_bytes(body[:8], "little"), int.from_bytes(body[8:], "little")
 
 
 def error_body(kind: str, message: str, room: int) -> bytes:

@@ -6,8 +6,10 @@ choosing its channel, send without waiting, and close without waiting.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import trio
@@ -70,6 +72,7 @@ __all__ = [
     "end",
     "end_sleep",
     "fail",
+    "has_hung_up",
     "is_connected",
     "is_frozen",
     "is_open",
@@ -140,8 +143,8 @@ def end(connection: Connection, reason: Reason) -> None:
     connection._driver.flush()
 
 
-def close_soon(connection: Connection) -> None:
-    """Close it cleanly, in a task of the messenger's."""
+def close_soon(connection: Connection, within: float = math.inf) -> None:
+    """Close it cleanly, in a task of the messenger's. Abort it if that takes more seconds."""
 
     async def close() -> None:
         try:
@@ -150,6 +153,7 @@ def close_soon(connection: Connection) -> None:
             pass  # it was aborted instead, and the peer knows
 
     connection._driver.spawn(close)
+    call_later(connection, partial(abort, connection, "it was not closed in time"), within)
 
 
 def call_later(connection: Connection, callback: Callable[[], None], seconds: float) -> None:
@@ -175,6 +179,11 @@ def refuse(connection: Connection, layer: str, name: str, reason: Reason) -> Non
 def is_connected(connection: Connection) -> bool:
     """Whether any rail can carry messages now."""
     return connection._core.has_carriers()
+
+
+def has_hung_up(connection: Connection) -> bool:
+    """Whether it has no rail because the peer's host closed the last: the peer has likely died."""
+    return connection._core.peer_hung_up()
 
 
 def is_refused(connection: Connection) -> bool:

@@ -105,6 +105,10 @@ class LayerChannel:
         """Whatever its priority, leave half of a busy connection to the other channels."""
         self._core.give_way(self._end.number)
 
+    def share_window(self) -> None:
+        """Bound what it has sent and is unread, together with the connection's others that do."""
+        self._core.share_window(self._end.number)
+
     def is_backed_up(self) -> bool:
         """Whether a message would wait long for a rail. If so, the callback hears of progress."""
         if self._core.unsent_size(self._end.number) < _MAX_UNSENT:

@@ -62,7 +62,7 @@ async def _repeat(call: OutgoingCall, attempt: Callable[[OutgoingCall], Awaitabl
             return await attempt(call)
         except CallLost as error:
             can_move = call.router.wait and call.table is not None and moves < _MAX_MOVES
-            if not can_move or (error.may_have_run and not call.is_repeatable()):
+            if not can_move or (error.may_have_run and not call.repeats_left()):
                 error.in_doubt |= call.repeats > 0
                 raise
             call.repeats += error.may_have_run
@@ -96,15 +96,15 @@ async def _attempt(call: OutgoingCall) -> Any:
     if pending.kind == rpc.RESULT:
         return rpc.parse_value(table.channel.decode(pending.body))
     if pending.kind == rpc.HELD:
-        return await _exchange(call, rpc.RESULT_ID.unpack(pending.body)[0])
+        return await _exchange(call, rpc.parse_held(pending.body))
     raise await failure_of(pending.kind, pending.body, table, call.deadline)
 
 
-async def _exchange(call: OutgoingCall, result_id: int | None) -> Any:
+async def _exchange(call: OutgoingCall, held: tuple[int, int] | None) -> Any:
     """Make a request, or fetch a result, that is too large to share a channel."""
     with closing(Exchange(call)) as exchange, exchange.guard():
         try:
-            await (exchange.request() if result_id is None else exchange.fetch(result_id))
+            await (exchange.request() if held is None else exchange.fetch(*held))
             return await exchange.receive()
         except trio.EndOfChannel:
             if call.kind == rpc.NOTIFY:

@@ -225,15 +225,14 @@ class CallTable:
 
     # Ending
 
-    def evict(self, cause: Exception, repeat: bool) -> None:
-        """Give back the calls that were never sent, and with `repeat` those that are repeatable."""
+    def evict(self, cause: Exception, least_repeats: int) -> None:
+        """Give back the calls that were never sent, and those that have so many repeats left."""
         self._drop_queued(cause)
-        if repeat:
-            for call in list(self._pending.values()):
-                if call.is_wanted and call.is_repeatable:
-                    self.abandon(call)
-                    self._conclude(call, IN_DOUBT, cause)
-        self.large.evict(cause, repeat)
+        for call in list(self._pending.values()):
+            if call.is_wanted and call.repeats_left >= least_repeats:
+                self.abandon(call)
+                self._conclude(call, IN_DOUBT, cause)
+        self.large.evict(cause, least_repeats)
 
     def _end(self, cause: Exception) -> None:
         """It may be repeated, if memory runs out on the way."""

@@ -133,8 +133,7 @@ class ReplicaSet:
             connection.check()
         self.router.tables = [each.table for each in self._connections if each.is_healthy()]
         for connection in list(self._connections):
-            # Where there is no other replica, a call that was sent has its best chance where it is.
-            connection.evict(repeat=bool(self.router.tables))
+            connection.evict(has_other=bool(self.router.tables))
             if connection.retired.is_set() and not connection.table.count_open():
                 del self._connections[connection]
                 connection.close()
@@ -166,7 +165,7 @@ class ReplicaSet:
                 await self._waiting.park()
             return table
         detail = f"no replica was healthy for {timeout:g} s. {self._describe_problems()}"
-        raise CallLost(Reason("no_replica", detail, "Start one, or raise connect_timeout."))
+        raise CallLost(Reason("no_replica", detail, "Mend that, or raise connect_timeout."))
 
     def _error(self) -> Exception | None:
         """What no wait can mend."""

@@ -5,5 +5,5 @@ cdef class Duration:
     cdef double _mean, _deviation, _margin
 
     cpdef add(self, double seconds, bint is_whole)
-    cpdef on_missed(self)
+    cpdef on_late_answer(self)
     cpdef bint is_late(self, double began, double deadline, double now)

@@ -30,8 +30,7 @@ class Duration:
             self._mean += error / 8
             self._deviation += (abs(error) - self._deviation) / 4
 
-    def on_missed(self) -> None:
-        """A call was answered, but its caller had left before the answer came."""
+    def on_late_answer(self) -> None:
         self._margin = min(self._margin + _RISE, _MAX_MARGIN)
 
     def is_late(self, began: float, deadline: float, now: float) -> bool:

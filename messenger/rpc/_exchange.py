@@ -15,11 +15,12 @@ from .._api.layer import ABANDONED, LayerChannel, Sleep, size_of, wait_to_open
 from .._errors import ChannelBroken, ClosedError, DecodeError
 from ..protocols import features, rpc
 from ..protocols.errors import ProtocolError, printable
+from ..protocols.frames import MAX_COUNT
 from ._calls import CallTable
 from ._errors import DEADLINE_EXCEEDED, MAX_CODE, RemoteError, is_orderly, lost, refused
-from ._large import Admission
+from ._large import Admission, SizeLimit
 from ._outgoing import OutgoingCall
-from ._waiting import IN_DOUBT, NEVER_SENT
+from ._waiting import IN_DOUBT, MAX_REPEATS, NEVER_SENT
 
 _REFUSALS = ("too_many_channels", "backlog_full")
 _LEFT = ClosedError("its caller left before its end")
@@ -53,8 +54,7 @@ class Exchange:
         elif self._admission is not None:
             self._admission.leave()
         if self._admission is not None and self._call.kind == rpc.CALL:
-            seconds = trio.current_time() - self._admission.began
-            self._large.queue.duration.add(seconds, self._end is not None)
+            self._admission.record(is_whole=self._end is not None)
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -70,8 +70,8 @@ class Exchange:
         assert self._eviction is not None
         raise self.lost(self._eviction)
 
-    def _evict(self, cause: Exception, repeat: bool) -> None:
-        if not self._may_have_run(cause) or (repeat and self._call.is_repeatable()):
+    def _evict(self, cause: Exception, least_repeats: int) -> None:
+        if not self._may_have_run(cause) or self._call.repeats_left() >= least_repeats:
             self._eviction = cause
             self._scope.cancel()
 
@@ -89,8 +89,9 @@ class Exchange:
 
     # Opening
 
-    async def fetch(self, result_id: int) -> None:
+    async def fetch(self, result_id: int, size: int) -> None:
         self._has_run = True
+        await self._admit(self._large.results, min(size, MAX_COUNT))
         await wait_to_open(self._table.connection, is_urgent=True)
         await self._send_request(rpc.REQUEST.pack(rpc.FETCH, result_id, math.inf))
 
@@ -99,13 +100,17 @@ class Exchange:
         call, size = self._call, 0
         if isinstance(call.body, list):
             size = size_of(call.body)
-            await self._admit(call.body[0].nbytes if self._hears_start else size)
+            await self._admit(
+                self._large.requests, call.body[0].nbytes if self._hears_start else size
+            )
         if call.kind == rpc.NOTIFY and self._table.notifiers:
             await _wait_until_read(self._table)
         await wait_to_open(self._table.connection, is_urgent=False)
         self._table.check_open()
         request = rpc.REQUEST.pack(call.kind, size, call.deadline - trio.current_time())
         channel = await self._send_request(request + msgpack.packb([call.name[:200]]))
+        if call.kind == rpc.STREAM:
+            channel.share_window()
         if self._admission is not None and self._hears_start:
             channel.call_on_input(self._leave_if_answered)
             self._leave_if_answered()
@@ -119,11 +124,11 @@ class Exchange:
         finally:
             call.drop_body()
 
-    async def _admit(self, size: int) -> None:
-        self._admission = self._large.try_admit(size)
+    async def _admit(self, limit: SizeLimit, size: int) -> None:
+        self._admission = limit.try_admit(size)
         if self._admission is None:
             self._call.drop_body()  # any number may wait here, so none keeps a copy
-            self._admission = await self._large.admit(size, self._call.deadline)
+            self._admission = await limit.admit(size, self._call.deadline)
 
     async def _send_request(self, request: bytes) -> LayerChannel:
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -192,7 +197,7 @@ class Exchange:
 async def _wait_until_read(table: CallTable) -> None:
     """Wait until the server has queued every small request so far, so as not to overtake one."""
     pending = table.submit(rpc.CALL, b"", trio.current_time(), math.inf)
-    pending.is_repeatable = True
+    pending.repeats_left = MAX_REPEATS
     try:
         if not pending.kind:
             await Sleep(pending.task, pending)

@@ -40,7 +40,11 @@ class FailureReporter:
 
     def report(self, error: BaseException, job: Job, call: Call | None) -> Answer:
         """`call` is None if the handler was never reached."""
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        # If several of a handler's tasks failed on purpose, the first speaks for them.
+        while isinstance(error, BaseExceptionGroup) and (
+            len(error.exceptions) == 1
+            or not error.split(lambda each: _expected(each) is not None)[1]
+        ):
             error = error.exceptions[0]
         failure = _expected(error) or Failure(type(error).__name__, _text_of(error))
         if call and _is_wrong_call(error, job.served.method.function, call):

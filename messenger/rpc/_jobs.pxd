@@ -5,25 +5,30 @@ cimport messenger._runtime.primitives as primitives
 
 from ._duration cimport Duration
 from ._memory cimport MemoryAccount
+from ._throttle cimport Throttle
 
-cdef int CALL, NOTIFY, STREAM, _PLACE, _STREAM_PLACE, _ARGUMENTS, _RESULTS, _SPARE_TIME
-cdef double _SKEW
+cdef int CALL, NOTIFY, STREAM, _PLACE, _STREAM_PLACE, _ARGUMENTS, _RESULTS, _SPARE_TIME, _TURN
+cdef double inf, _SKEW
 
 
 cdef class ServedMethod:
     cdef public object name, method
     cdef public meters.MethodMeter meter
     cdef public Duration duration
-    cdef public bint is_inline, is_bulky
+    cdef public Throttle throttle
+    cdef public long long result_size
+    cdef public int number
+    cdef public bint is_inline
 
 
 cdef class Job:
     cdef public object number, body, on_answer, scope, error
     cdef public JobQueue queue
+    cdef public Throttle throttle
     cdef public ServedMethod served
     cdef public layer_channel.LayerChannel channel
     cdef public double arrived, started, deadline
-    cdef public long long size, order
+    cdef public long long size, reserved, load, order
     cdef public int kind, needs
     cdef public bint is_inline, has_started, is_cancelled
 
@@ -39,7 +44,7 @@ cdef class JobQueue:
     cdef primitives.Clock _clock
     cdef dict _waiting
     cdef dict[Job, object] _running
-    cdef object _on_ready, _emptied
+    cdef object _on_ready, _on_room, _emptied
     cdef long long _places, _stream_places, _added
 
     @cython.locals(needs=int)
@@ -47,13 +52,18 @@ cdef class JobQueue:
     cdef _join(self, Job job, int needs)
     cdef _leave(self, Job job)
     cdef _count(self, Job job, int change)
-    cdef _wake(self)
-    @cython.locals(job=Job, needs=int)
+    cpdef _wake(self)
+    @cython.locals(job=Job, former=int)
     cpdef Job take(self, bint has_spare_time)
-    @cython.locals(job=Job, oldest=Job, lacking=int, is_due=bint)
+    @cython.locals(job=Job, oldest=Job, is_due=bint)
     cdef Job _oldest(self, bint has_spare_time, double now)
-    cdef int _available(self, bint has_spare_time)
+    cdef bint _can_start(self, Job job, bint has_spare_time, double now)
     cdef _start(self, Job job, double now)
     cpdef cancel(self, Job job)
     cpdef finish(self, Job job, tuple answer)
     cdef _end(self, Job job)
+
+
+@cython.locals(served=ServedMethod, needs=int)
+cdef int _present_needs(Job job, double now)
+cdef _leave_throttle(Job job, bint is_overdue, double now)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from math import inf
 from typing import Final, TypeAlias
 
 import trio
@@ -20,6 +21,7 @@ from ._duration import Duration
 from ._errors import CANCELLED, DEADLINE_EXCEEDED
 from ._memory import MemoryAccount, MemoryLimit
 from ._service import Method
+from ._throttle import Throttle
 
 Answer: TypeAlias = tuple[int, Encoded]
 END: Answer = rpc.END, b""
@@ -31,19 +33,25 @@ _STREAM_PLACE: Final = 2
 _ARGUMENTS: Final = 4  # memory for them
 _RESULTS: Final = 8
 _SPARE_TIME: Final = 16  # it is late, so it runs only if no other can
+_TURN: Final = 32  # and each multiple of it: room under the throttle of the method of that number
 _SKEW = 0.02  # a caller's deadline passes this much before ours, or less
 
 
 class ServedMethod:
     """A method, and what one server has seen of it."""
 
-    def __init__(self, name: str, method: Method, meter: MethodMeter) -> None:
-        self.name, self.method, self.meter = name, method, meter
+    def __init__(self, number: int, name: str, method: Method, meter: MethodMeter) -> None:
+        self.number, self.name, self.method, self.meter = number, name, method, meter
         self.is_inline = True
         """Whether it never waits, and so needs no place."""
-        self.duration = Duration()
-        self.is_bulky = False
-        """Whether its last result had to be held."""
+        self.duration, self.throttle = Duration(), Throttle()
+        self.result_size = 0
+        """Of its last result, if that had to be held."""
+
+    def on_late_answer(self) -> None:
+        """A call was answered, but its caller had left before the answer came."""
+        self.duration.on_late_answer()
+        self.throttle.on_late_answer()
 
 
 class Job:
@@ -65,6 +73,12 @@ class Job:
         self.is_inline = served.is_inline and body is not None
         self.size = 0
         """Of the arguments that have yet to come."""
+        self.reserved = 0
+        """For its result."""
+        self.throttle: Throttle | None = None
+        """A call that may wait and has a deadline counts in one."""
+        self.load = 0
+        """How many were running there when it started."""
         self.arrived = self.started = self.deadline = 0.0
         self.order = self.needs = 0
         self.has_started = self.is_cancelled = False
@@ -93,8 +107,9 @@ class JobQueue:
         """`on_ready` is called when a job may be able to start, unless `is_listed`."""
         self.connection, self._on_ready, self._clock = connection, on_ready, trio_clock()
         self._places = self._stream_places = limit
-        self._arguments = MemoryAccount(arguments, self._wake)
-        self.results = MemoryAccount(results, self._wake)
+        self._on_room = self._wake
+        self._arguments = MemoryAccount(arguments, self._on_room)
+        self.results = MemoryAccount(results, self._on_room)
         """Whoever holds a result charges this."""
         self._waiting: dict[int, OrderedDict[Job, None]] = {}  # by their needs
         self._running: dict[Job, None] = {}  # but for those that run inline
@@ -110,6 +125,8 @@ class JobQueue:
         needs = _STREAM_PLACE if job.kind == STREAM else _PLACE
         if job.is_inline and not (job.kind == NOTIFY and self._waiting.get(_PLACE)):
             needs = 0  # or else it would overtake another notification
+        elif job.kind == CALL and seconds < inf:
+            job.throttle = job.served.throttle
         self._join(job, needs | _ARGUMENTS if job.size else needs)
         self._wake()
 
@@ -140,39 +157,39 @@ class JobQueue:
         now = self._clock.now()
         while (job := self._oldest(has_spare_time, now)) is not None:
             self._leave(job)
-            needs = job.needs
             if job.deadline <= now:
                 self.finish(job, STOPPED)
                 continue
+            former = job.needs
             if job.kind == CALL:
-                if job.served.is_bulky:
-                    needs |= _RESULTS
-                if job.served.duration.is_late(job.arrived, job.deadline, now):
-                    needs |= _SPARE_TIME
-            if needs == job.needs or not needs & ~self._available(has_spare_time):
+                job.needs |= _present_needs(job, now)
+            if job.needs == former or self._can_start(job, has_spare_time, now):
                 self._start(job, now)
                 return job
-            self._join(job, needs)
+            self._join(job, job.needs)
         return None
 
     def _oldest(self, has_spare_time: bool, now: float) -> Job | None:
-        oldest, lacking = None, ~self._available(has_spare_time)
+        oldest = None
         for jobs in self._waiting.values():
             if jobs:
                 job = next(iter(jobs))
-                is_due = not job.needs & lacking or job.deadline <= now
+                is_due = job.deadline <= now or self._can_start(job, has_spare_time, now)
                 if is_due and (oldest is None or job.order < oldest.order):
                     oldest = job
         return oldest
 
-    def _available(self, has_spare_time: bool) -> int:
-        return (
-            (_PLACE if self._places else 0)
-            | (_STREAM_PLACE if self._stream_places else 0)
-            | (_ARGUMENTS if self._arguments.has_room() else 0)
-            | (_RESULTS if self.results.has_room() else 0)
-            | (_SPARE_TIME if has_spare_time else 0)
-        )
+    def _can_start(self, job: Job, has_spare_time: bool, now: float) -> bool:
+        needs = job.needs
+        if (
+            (needs & _PLACE and not self._places)
+            or (needs & _STREAM_PLACE and not self._stream_places)
+            or (needs & _SPARE_TIME and not has_spare_time)
+            or (needs & _ARGUMENTS and not self._arguments.has_room())
+            or (needs & _RESULTS and not self.results.has_room())
+        ):
+            return False
+        return needs < _TURN or job.throttle is None or job.throttle.has_room(self._on_room, now)
 
     def _start(self, job: Job, now: float) -> None:
         job.has_started, job.started = True, now
@@ -184,6 +201,12 @@ class JobQueue:
             self._arguments.charge(job.size)
         if not job.is_inline:
             self._running[job] = None
+            if job.needs & _RESULTS:
+                job.reserved = job.served.result_size
+                self.results.charge(job.reserved)
+        if job.throttle is not None:
+            job.throttle.running += 1
+            job.load = job.throttle.running
 
     def cancel(self, job: Job) -> None:
         """Nobody waits for its answer any more."""
@@ -199,11 +222,13 @@ class JobQueue:
     def finish(self, job: Job, answer: Answer) -> None:
         now, is_stopped = self._clock.now(), answer is STOPPED
         job.scope = job.body = None
+        is_overdue = job.deadline - now < (_SKEW if is_stopped else 0.0)
+        if is_stopped and job.error is None:
+            job.error = DEADLINE_EXCEEDED if is_overdue else CANCELLED
         if job.has_started:
             self._end(job)
             job.served.duration.add(now - job.started, not is_stopped)
-        if is_stopped and job.error is None:
-            job.error = DEADLINE_EXCEEDED if job.deadline - now < _SKEW else CANCELLED
+            _leave_throttle(job, is_overdue, now)
         job.served.meter.record(now - job.arrived, job.error)
         job.answer(answer)
         if self._emptied is not None and not self.count and not self._running:
@@ -216,6 +241,8 @@ class JobQueue:
             self._stream_places += 1
         if job.size:
             self._arguments.refund(job.size)
+        if job.reserved:
+            self.results.refund(job.reserved)
         if not job.is_inline:
             del self._running[job]
         self._wake()
@@ -232,3 +259,27 @@ class JobQueue:
             RunningCall(peer, job.served.name, job.arrived, job.deadline) for job in self._running
         ]
         return running, self.count
+
+
+def _present_needs(job: Job, now: float) -> int:
+    """What a call turns out to need, going by the others of its method."""
+    served, needs = job.served, 0
+    if served.result_size:
+        needs |= _RESULTS
+    if served.duration.is_late(job.arrived, job.deadline, now):
+        needs |= _SPARE_TIME
+    if job.throttle is not None and job.throttle.limit < inf:
+        needs |= _TURN * served.number
+    return needs
+
+
+def _leave_throttle(job: Job, is_overdue: bool, now: float) -> None:
+    if job.throttle is None:
+        return
+    span = job.deadline - job.arrived
+    if is_overdue:
+        if not job.needs & _SPARE_TIME:  # or else it was expected to
+            job.throttle.on_miss(job.load, job.started, span, now)
+    elif job.error is None:
+        job.throttle.on_success(job.load, now - job.started, span)
+    job.throttle.leave()

@@ -7,7 +7,7 @@ from ..protocols.rpc cimport parse_value
 from ._calls cimport CallTable
 from ._waiting cimport PendingCall
 
-cdef int NOTIFY, RESULT, _MAX_REPEATS
+cdef int NOTIFY, RESULT, MAX_REPEATS
 cdef object TypedMethod
 cdef double inf
 
@@ -38,7 +38,7 @@ cdef class OutgoingCall:
     cpdef PendingCall submit(self, CallTable table, double now)
     cpdef encode(self, Py_ssize_t max_whole)
     cpdef drop_body(self)
-    cpdef bint is_repeatable(self)
+    cpdef int repeats_left(self)
     cpdef end_attempt(self)
     cpdef on_woken(self)
     cpdef bint has_result(self)

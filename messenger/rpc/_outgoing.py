@@ -21,9 +21,7 @@ from ._errors import (
     RemoteError,
 )
 from ._interface import TypedMethod
-from ._waiting import PendingCall
-
-_MAX_REPEATS = 3  # of a call that may have run. One that kills its server stops there
+from ._waiting import MAX_REPEATS, PendingCall
 
 
 class Router:
@@ -101,7 +99,7 @@ class OutgoingCall:
         if type(body) is not bytes:
             return None
         self.body, self.pending = None, table.submit(self.kind, body, now, self.deadline)
-        self.pending.is_repeatable = self.is_repeatable()
+        self.pending.repeats_left = self.repeats_left()
         return self.pending
 
     def encode(self, max_whole: int) -> Encoded:
@@ -119,13 +117,13 @@ class OutgoingCall:
             release(self.body)
             self.body = None
 
-    def is_repeatable(self) -> bool:
-        """Whether it may be made again if this attempt may have run."""
-        if self.router.wait is None or self.repeats >= _MAX_REPEATS or self.kind == NOTIFY:
-            return False
-        if self.typed is not None:
-            return self.typed.is_idempotent
-        return self.table is not None and self.name in self.table.idempotent
+    def repeats_left(self) -> int:
+        """How often it may yet be made again, after attempts that may have run."""
+        if self.router.wait is None or self.kind == NOTIFY or self.table is None:
+            return 0
+        typed = self.typed
+        is_idempotent = self.name in self.table.idempotent if typed is None else typed.is_idempotent
+        return MAX_REPEATS - self.repeats if is_idempotent else 0
 
     def end_attempt(self) -> None:
         self.drop_body()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Callable
 
 import trio
@@ -10,7 +11,6 @@ import trio
 from .._api.layer import (
     Connection,
     Messenger,
-    abort,
     chance,
     close_soon,
     end,
@@ -25,10 +25,13 @@ from .._log import log
 from ..protocols.errors import Reason
 from ._calls import CallTable
 from ._errors import NOT_SERVING, reason_of
+from ._waiting import MAX_REPEATS
 
 _MAX_SILENCE = 1.0
 _MAX_REFUSED = 0.5  # for how long its port may refuse a connection that is trying to resume
 _MIN_WAIT, _MAX_WAIT = 0.05, 2.0
+_CLOSE_TIME = 1.0
+_NO_REPEAT = MAX_REPEATS + 1
 _STEADY = 1.0  # a connection that lasts this long is not failing
 
 _NOT_GREETED = Reason("rpc_not_serving", "it is connected, and has not begun to serve calls")
@@ -46,6 +49,7 @@ class ReplicaConnection:
         """Why the calls that it has are unlikely to be answered soon."""
         self.retired = trio.Event()
         """It is given no new call, now or later."""
+        self.end_reason = NOT_SERVING
         self._refused_since: float | None = None
 
     def is_healthy(self) -> bool:
@@ -61,7 +65,8 @@ class ReplicaConnection:
             self._refused_since = None
             if self.table.count_open():
                 ping(connection)
-        if self.table.failure is not None:
+        if self.table.failure is not None and not self.retired.is_set():
+            self.end_reason = reason_of(self.table.failure)
             self.retired.set()
 
     def _end_if_gone(self) -> None:
@@ -73,19 +78,21 @@ class ReplicaConnection:
         elif trio.current_time() - self._refused_since >= _MAX_REFUSED:
             end(self._connection, _GONE)
 
-    def evict(self, *, repeat: bool) -> None:
+    def evict(self, *, has_other: bool) -> None:
+        """Give back the calls that are better made elsewhere."""
         if self.trouble:
-            self.table.evict(ConnectionLost(self.trouble), repeat)
-        elif repeat and self.table.failure is not None:
-            self.table.large.evict(ConnectionLost(NOT_SERVING), False)
+            # A call that is itself what blocks its server would silence one replica after another.
+            least_repeats = MAX_REPEATS if self.trouble is _SILENT else 1
+            self.table.evict(
+                ConnectionLost(self.trouble), least_repeats if has_other else _NO_REPEAT
+            )
+        elif has_other and self.table.failure is not None:
+            self.table.large.evict(ConnectionLost(NOT_SERVING), _NO_REPEAT)
 
     def close(self) -> None:
-        may_hold_notifications = bool(self.table.notifiers)
+        within = math.inf if self.table.notifiers else _CLOSE_TIME  # they are still delivered
         self.table.close()
-        if may_hold_notifications or (is_connected(self._connection) and not self.trouble):
-            close_soon(self._connection)
-        else:
-            abort(self._connection, "its RPC client has left it")
+        close_soon(self._connection, within)
 
 
 @protected
@@ -148,9 +155,8 @@ class Replica:
             await current.retired.wait()
         finally:
             current.retired.set()
-        assert current.table.failure is not None
         self._current = None
-        self._report(ChannelBroken(reason_of(current.table.failure)))
+        self._report(ChannelBroken(current.end_reason))
         return trio.current_time() - began
 
     def _report(self, error: Exception) -> None:

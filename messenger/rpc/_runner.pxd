@@ -6,7 +6,7 @@ from ._envelopes cimport room_in
 from ._jobs cimport Job, ServedMethod
 
 cdef int NOTIFY, STREAM
-cdef object RESULT, Call, method_named_in, run_plain, _CALLER_LEFT
+cdef object RESULT, Call, load_arguments, method_named_in, run_plain, _CALLER_LEFT
 
 
 cdef class Runner:
@@ -24,5 +24,4 @@ cdef class Runner:
     cdef _prepare(self, Job job, invocation)
 
 
-cdef _load_arguments(typed, call)
 cdef tuple _answer(Job job, result)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
 from contextvars import copy_context
 from typing import Any
 
@@ -14,11 +13,11 @@ from .._errors import DecodeError
 from ..protocols import features
 from ..protocols.errors import ProtocolError
 from ..protocols.rpc import ANSWER, LIST_METHODS, NOTIFY, RESULT, STARTED, STREAM, parse_invocation
+from ._arguments import load_arguments
 from ._envelopes import detach, room_in
 from ._errors import UNIMPLEMENTED, BadCall
 from ._failures import FailureReporter
-from ._handlers import run_any, run_async, run_plain
-from ._interface import TypedMethod
+from ._handlers import run_any, run_async, run_in_hook, run_plain
 from ._jobs import END, STOPPED, Answer, Job, ServedMethod
 from ._service import CURRENT, NO_METHOD, Call, MethodTable, method_named_in
 
@@ -32,7 +31,7 @@ class Runner:
         self._methods, self._around = methods, methods.around
         self._meters, self._failures = meters, failures
         self._served: dict[str, ServedMethod] = {}
-        self._unknown = ServedMethod(OTHER, NO_METHOD, meters.find(OTHER))
+        self._unknown = ServedMethod(1, OTHER, NO_METHOD, meters.find(OTHER))
         self.context = copy_context()
         """What each handler starts from."""
 
@@ -48,7 +47,8 @@ class Runner:
         if served is None:
             if (method := self._methods.get(name)) is NO_METHOD:
                 return self._unknown
-            served = self._served[name] = ServedMethod(name, method, self._meters.find(name))
+            number, meter = len(self._served) + 2, self._meters.find(name)
+            served = self._served[name] = ServedMethod(number, name, method, meter)
             served.is_inline = method.kind == "plain" and self._around is None
         return served
 
@@ -69,10 +69,12 @@ class Runner:
                 return STOPPED
             call = self._prepare(job, invocation)
             method, token = job.served.method, CURRENT.set(call)
-            if self._around is None and method.kind == "async":
+            if self._around is not None:
+                result = await run_in_hook(call, method, job.channel, self._around)
+            elif method.kind == "async":
                 result = await run_async(call, method.function)
             else:
-                result = await run_any(call, method, self._around, job.channel)
+                result = await run_any(call, method, job.channel)
             answer = END if method.kind == "stream" else _answer(job, result)
         except* Exception as error:
             answer = self._failures.report(error, job, call)
@@ -122,36 +124,9 @@ class Runner:
         call = Call(job.queue.connection, job.deadline, name, args, kwargs, metadata=metadata)
         if job.kind == STREAM:
             call.incoming = job.channel.public
-        if method.typed is not None:
-            _load_arguments(method.typed, call)
+        if method.typed is not None and self._around is None:
+            load_arguments(method.typed, call)
         return call
-
-
-def _load_arguments(typed: TypedMethod, call: Call) -> None:
-    try:
-        call.args, call.kwargs = typed.load_arguments(call.args, call.kwargs)
-    except DecodeError as error:
-        raise BadCall("TypeError", error) from None
-    if typed.upload is not None:
-        call.incoming = Upload(typed, aiter(call.incoming))
-        call.args, call.kwargs = typed.give_upload(call.incoming, call.args, call.kwargs)
-
-
-class Upload:
-    """What the caller sends on a stream, as its interface declares it."""
-
-    def __init__(self, typed: TypedMethod, items: AsyncIterator[Any]) -> None:
-        self._typed, self._items = typed, items
-
-    def __aiter__(self) -> Upload:
-        return self
-
-    async def __anext__(self) -> Any:
-        assert self._typed.upload is not None
-        try:
-            return self._typed.upload.load(await anext(self._items))
-        except DecodeError as error:
-            raise BadCall("TypeError", f"an item sent to {self._typed.name}: {error}") from None
 
 
 def _answer(job: Job, result: object) -> Answer:

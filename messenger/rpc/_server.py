@@ -14,7 +14,7 @@ from .._api.layer import (
     call_meters,
     close_soon,
     fail,
-    is_connected,
+    has_hung_up,
     parse_size,
     protected,
 )
@@ -28,6 +28,7 @@ from ._service import Service
 from ._workers import Workers
 
 _NOTICE = 1.0  # how long a client has to hear that it must go
+_RESUME_TIME = 2.0
 
 
 @trio.lowlevel.enable_ki_protection
@@ -100,7 +101,7 @@ class ServerTask:
     ) -> None:
         self._source, self._service, self._runner, self._limit = source, service, runner, limit
         self._arguments, self._results = MemoryLimit(memory), MemoryLimit(memory)
-        self._peers: dict[PeerServer, None] = {}
+        self._peers: dict[PeerServer, Connection] = {}
         self._phase, self._is_accepting = Phase.SERVING, True
         self._task, self._scope = trio.lowlevel.current_task(), trio.CancelScope()
         self._shutting_down, self._stopped = trio.Event(), trio.Event()
@@ -110,7 +111,7 @@ class ServerTask:
             with self._scope:
                 async with trio.open_nursery() as nursery:
                     workers = Workers(nursery, self._runner)
-                    nursery.start_soon(self._refuse_in_time)
+                    nursery.start_soon(self._watch_shutdown)
                     if isinstance(self._source, Connection):
                         self._add(self._source, nursery, workers)
                     else:
@@ -123,7 +124,7 @@ class ServerTask:
 
     def _add(self, connection: Connection, nursery: trio.Nursery, workers: Workers) -> None:
         if self._phase > Phase.SERVING and connection is not self._source:
-            close_soon(connection)
+            self._close(connection)
             return
         try:
             queue = JobQueue(
@@ -134,7 +135,7 @@ class ServerTask:
         except MemoryError as error:
             fail(connection, error)
             return
-        self._peers[peer] = None
+        self._peers[peer] = connection
         peer.advance(self._phase)
 
     async def _serve(self, peer: PeerServer, queue: JobQueue) -> None:
@@ -143,17 +144,18 @@ class ServerTask:
         try:
             sources[queue.describe] = None
             await peer.run()
-            if connection is not self._source and not is_connected(connection):
-                # It has every result, and to wait for it to hear of the end would hold up an exit.
-                abort(connection, "its server has shut down")
         except Exception as error:
             fail(connection, error)
         finally:
             sources.pop(queue.describe, None)
             if connection is not self._source:
-                close_soon(connection)
+                self._close(connection)
             del self._peers[peer]
             self._stop_if_idle()
+
+    def _close(self, connection: Connection) -> None:
+        """After a shutdown nothing is left to deliver, and a frozen client would delay an exit."""
+        close_soon(connection, math.inf if self._phase is Phase.SERVING else _NOTICE)
 
     def _stop_if_idle(self) -> None:
         if not self._peers and (self._phase > Phase.SERVING or not self._is_accepting):
@@ -167,10 +169,16 @@ class ServerTask:
             self._shutting_down.set()
             self._stop_if_idle()
 
-    async def _refuse_in_time(self) -> None:
+    async def _watch_shutdown(self) -> None:
         await self._shutting_down.wait()
         await trio.sleep(_NOTICE)
         self._advance(Phase.REFUSING)
+        gone: list[Connection] = []
+        while True:  # the results of a client that has died would otherwise take the whole grace
+            for connection in filter(has_hung_up, gone):
+                abort(connection, "it did not resume while its server shut down")
+            gone = list(filter(has_hung_up, self._peers.values()))
+            await trio.sleep(_RESUME_TIME)
 
     def _advance(self, phase: Phase) -> None:
         self._phase = phase

@@ -10,7 +10,7 @@ from __future__ import annotations
 import msgpack
 import trio
 
-from .._api.layer import FAILURES, LayerChannel
+from .._api.layer import FAILURES, LayerChannel, size_of
 from ..protocols import features, rpc
 from ..protocols.errors import ProtocolError
 from ..protocols.rpc import (
@@ -143,7 +143,7 @@ class SharedServer:
         elif (
             self._last_run is not None
         ):  # its answer is on its way. Most likely it was one of these
-            self._last_run.duration.on_missed()
+            self._last_run.on_late_answer()
 
     def _cancel_all(self) -> None:
         """But for notifications, which outlive their client."""
@@ -162,10 +162,11 @@ class SharedServer:
             # What does not fit the window is held too, since that is how results are bounded.
             if type(body) is bytes and self._envelopes.backlog and len(body) > TINY:
                 body = [memoryview(body)]
-            job.served.is_bulky = type(body) is list
+            job.served.result_size = size_of(body) if type(body) is list else 0
         if type(body) is list:
             result_id = self._open[job.number] = self._held.add(body)
-            kind, body = rpc.HELD, rpc.RESULT_ID.pack(result_id)
+            size = job.served.result_size if self._hears_notices else None
+            kind, body = rpc.HELD, rpc.held_body(result_id, size)
         self._answer(job.number, (kind, body))
         if job.kind == CALL and not job.is_cancelled:
             self._last_run = job.served

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import trio
 
-from .._api.layer import LayerChannel, max_message_size
+from .._api.layer import LayerChannel, max_message_size, size_of
 from .._errors import ChannelBroken
 from ..protocols import rpc
 from ..protocols.errors import ProtocolError
@@ -28,6 +28,8 @@ async def serve_single(
         raise ProtocolError(f"the peer sent a request of the unknown kind {kind}")
     if is_refusing:
         return await _send_last(channel, refusal(channel))
+    if kind == STREAM:
+        channel.share_window()
     job = Job(queue, kind, 0, runner.peek(named), None, channel, None)
     job.size = min(number, max_message_size(queue.connection))
     answer = await _run(job, held, arrived, seconds)
@@ -37,7 +39,7 @@ async def serve_single(
         return await _send_last(channel, answer)
     except ChannelBroken:
         if answer is not STOPPED:
-            job.served.duration.on_missed()
+            job.served.on_late_answer()
         raise
 
 
@@ -50,7 +52,7 @@ async def _run(job: Job, held: HeldResults, arrived: float, seconds: float) -> A
         nonlocal outcome
         kind, body = answer
         if kind == rpc.RESULT:
-            job.served.is_bulky = isinstance(body, list)
+            job.served.result_size = size_of(body) if isinstance(body, list) else 0
         outcome = held.add(body) if isinstance(body, list) else answer
         answered.set()
 

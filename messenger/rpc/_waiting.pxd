@@ -9,8 +9,8 @@ cdef class PendingCall:
     cdef public object number, body, task
     cdef public long long size, position
     cdef public double began, deadline, sent_at
-    cdef public int request, kind
-    cdef public bint is_wanted, is_repeatable, is_late
+    cdef public int request, kind, repeats_left
+    cdef public bint is_wanted, is_late
 
     cpdef bint conclude(self, int kind, body)
 

@@ -15,6 +15,9 @@ SENT: Final = -1
 NEVER_SENT: Final = -2
 IN_DOUBT: Final = -3
 
+MAX_REPEATS: Final = 3
+"""Of an idempotent call that may have run. One that kills its server stops there."""
+
 
 class PendingCall:
     """A request, and then its answer. An `Event` would cost several times as much."""
@@ -29,7 +32,7 @@ class PendingCall:
         self.kind = 0
         self.body: Any = None
         """The request's until it is sent. Then the answer's, or the exception that lost it."""
-        self.is_wanted, self.is_repeatable, self.is_late = True, False, False
+        self.is_wanted, self.is_late, self.repeats_left = True, False, 0
 
     def conclude(self, kind: int, body: Any) -> bool:
         """Return whether that woke its caller."""

@@ -16,7 +16,7 @@ cdef class ChannelCore:
 
 
 cdef class ChannelTable:
-    cdef public object sizes, transfers
+    cdef public object sizes, transfers, shared_window
     cdef public dict[object, ChannelCore] active, held
     cdef public dict[Inbound, object] lingering
     cdef public Py_ssize_t backlog

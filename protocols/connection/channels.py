@@ -18,7 +18,7 @@ from ..records import Body
 from .block import Block
 from .events import ChannelFinished, ChannelOpened, ChannelReady, Event
 from .inbound import Inbound
-from .outbound import Outbound
+from .outbound import Outbound, SharedWindow
 from .outputs import ChannelStatus
 from .reassembly import Reassembly
 from .scheduler import Scheduler
@@ -28,6 +28,7 @@ CHANNEL_CLOSED = Reason("channel_closed", "the peer closed the channel")
 FORGOTTEN: Final = 0
 """No real channel has this number, and every call finds it closed."""
 _MAX_URGENT = 250_000
+_SHARED_WINDOW = 128 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +97,7 @@ class ChannelTable:
         """Channels that the peer opened, and the user has not accepted."""
         self.lingering: dict[Inbound, None] = {}
         """Those with a large message that waits for a receiver's buffer."""
+        self.shared_window = SharedWindow(max(self.sizes.window, _SHARED_WINDOW))
         self._accepting = True
         self._next_ours, self._next_theirs = (1, 2) if dialler else (2, 1)
 
@@ -149,6 +151,7 @@ class ChannelTable:
         self._events.append(channel.ready)
         if outbound.finished and channel.inbound.finished:
             del self.active[channel.number]
+            outbound.share_window(None)
             self._events.append(ChannelFinished(channel.number))
 
     def abandon(self, reason: Reason, *, clean: bool, discard: bool) -> None:

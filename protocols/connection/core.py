@@ -256,6 +256,11 @@ class ConnectionCore:
         """Let it take only half of a busy connection, whatever its priority."""
         self._held[channel].outbound.gives_way = True
 
+    def share_window(self, channel: int) -> None:
+        """Bound what it has sent and is unread, together with the others that are marked so."""
+        if active := self._channels.active.get(channel):
+            active.outbound.share_window(self._channels.shared_window)
+
     def accept_channel(self) -> None:
         """The user has taken one of those that the peer opened, which makes room for another."""
         self._channels.backlog -= 1

@@ -5,7 +5,7 @@ from ..frames cimport blocks_of, cost_of
 from .rail cimport Rail, Retransmittable
 
 cdef object _OPEN
-cdef Py_ssize_t BATCH, MAX_INLINE, MAX_PARTS, OVERHEAD, _WORTH_COPYING
+cdef Py_ssize_t BATCH, MAX_INLINE, MAX_PARTS, OVERHEAD, _OWN_WINDOW, _WORTH_COPYING
 cdef long long PUSHED
 
 
@@ -50,7 +50,12 @@ cdef class _Queued:
     cdef public long long unit, framed
 
 
+cdef class SharedWindow:
+    cdef public long long free
+
+
 cdef class Outbound:
+    cdef public SharedWindow shared
     cdef public object channel, rank, state, stop_reason, uncut
     cdef public long long credit, delivered
     cdef public bint gives_way, pulled, scheduled, chunks_scheduled, watched
@@ -70,6 +75,9 @@ cdef class Outbound:
     cpdef bint commit(self, message, int kind, tag, PushPolicy push)
     @cython.locals(size=Py_ssize_t)
     cdef bint _announce(self, list parts, int kind, tag, PushPolicy push)
+    cdef long long _lacking(self, long long cost)
+    cdef _spend(self, long long cost)
+    cpdef share_window(self, SharedWindow shared)
     cdef bint _goes_whole(self, Py_ssize_t size, PushPolicy push)
     cpdef bint has_room(self, size)
     @cython.locals(size=Py_ssize_t)

@@ -39,6 +39,7 @@ _OPEN: Final = SendState.OPEN
 _LONG_PATH = 0.005  # a round trip that costs a large message more than a copy does
 _BACKLOG_BLOCKS = 16
 _UNIT_CHANNELS = 1 << 15  # how many a record's header can name
+_OWN_WINDOW = 256 << 10  # of a channel whose `SharedWindow` is full
 _WORTH_COPYING = 8 << 10  # a batch of larger messages is sent from their own memory
 
 
@@ -178,6 +179,13 @@ class _Queued:
         """The channel's `_framed` as it then stood."""
 
 
+class SharedWindow:
+    """Bounds what several channels have sent and is unread. Beyond it, each has only a little."""
+
+    def __init__(self, size: int) -> None:
+        self.free = size
+
+
 class Outbound:
     """A channel's window and unsent frames. The core fills it, and the `Scheduler` empties it."""
 
@@ -199,6 +207,7 @@ class Outbound:
 
         self._window, self._max_inline, self._max_size = limits
         self.credit = self._window
+        self.shared: SharedWindow | None = None
         self._consumed = 0
         self._wanted = 0  # the peer owes credit for as long as this is above `_consumed`
 
@@ -278,7 +287,7 @@ class Outbound:
             parts = message if isinstance(message, list) else [memoryview(message)]
             return self._announce(parts, kind, tag, push)
         cost = size + OVERHEAD
-        if cost > self.credit or self.state is not _OPEN:
+        if self._lacking(cost) > 0 or self.state is not _OPEN:
             return self.has_room(size)
         if size > self._max_inline:
             self._queue([message], 1, self.channel << 1 | kind)
@@ -288,8 +297,30 @@ class Outbound:
             self._batch.append(message)
             self._batch_kind = kind
             self._batch_cost += cost
-        self.credit -= cost
+        self._spend(cost)
         return True
+
+    def _lacking(self, cost: int) -> int:
+        """How much more the peer must consume before a message of that cost can commit."""
+        lacking = cost - self.credit
+        if self.shared is None or self.shared.free > 0:
+            return lacking
+        unread = self._window - self.credit
+        return max(lacking, min(unread, unread + cost - _OWN_WINDOW))
+
+    def _spend(self, cost: int) -> None:
+        self.credit -= cost
+        if self.shared is not None:
+            self.shared.free -= cost
+
+    def share_window(self, shared: SharedWindow | None) -> None:
+        """With None, it no longer counts there."""
+        unread = self._window - self.credit
+        if self.shared is not None:
+            self.shared.free += unread
+        if shared is not None:
+            shared.free -= unread
+        self.shared = shared
 
     def _goes_whole(self, size: int, push: PushPolicy) -> bool:
         largest = min(push.whole, self._max_size, self._window - OVERHEAD)
@@ -301,7 +332,7 @@ class Outbound:
             return False
         assert size > self._max_inline
         cost, number = cost_of(size, self._window), self._framed + len(self._batch)
-        self.credit -= cost
+        self._spend(cost)
         outgoing = self._outgoing[number] = Outgoing(number, kind, parts, tag, cost == OVERHEAD)
         for end in range(MAX_PARTS, len(parts), MAX_PARTS):
             sizes = outgoing.sizes[end - MAX_PARTS : end]
@@ -321,9 +352,9 @@ class Outbound:
         cost = cost_of(size, self._window)
         if cost < size + OVERHEAD and self._holds_oversize():
             return False
-        if cost <= self.credit:
+        if (lacking := self._lacking(cost)) <= 0:
             return True
-        self._want(self._consumed + cost - self.credit)
+        self._want(self._consumed + lacking)
         return False
 
     def _holds_oversize(self) -> bool:
@@ -439,7 +470,7 @@ class Outbound:
     def on_credit(self, consumed: int) -> None:
         if not 0 <= consumed - self._consumed <= self._window - self.credit:
             raise ProtocolError("the peer returned credit that was never spent")
-        self.credit += consumed - self._consumed
+        self._spend(self._consumed - consumed)
         self._consumed = consumed
 
     def on_grant(self, number: int, message: int, loans: list[object]) -> None:
