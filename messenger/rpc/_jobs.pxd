@@ -32,6 +32,7 @@ cdef class Job:
     cdef public int kind, needs
     cdef public bint is_inline, has_started, is_cancelled
 
+    cpdef bint is_late(self)
     cpdef answer(self, tuple answer)
 
 

@@ -51,7 +51,7 @@ class ServedMethod:
     def on_late_answer(self) -> None:
         """A call was answered, but its caller had left before the answer came."""
         self.duration.on_late_answer()
-        self.throttle.on_late_answer()
+        self.throttle.on_late_answer(trio.current_time())
 
 
 class Job:
@@ -85,6 +85,10 @@ class Job:
         self.scope: trio.CancelScope | None = None
         self.error: str | None = None
         """The code with which it failed."""
+
+    def is_late(self) -> bool:
+        """Whether it was thought unlikely to finish in time."""
+        return bool(self.needs & _SPARE_TIME)
 
     def answer(self, answer: Answer) -> None:
         """Only the first counts."""
@@ -145,7 +149,7 @@ class JobQueue:
         self.count += change
         if job.kind == NOTIFY:
             self.notifications += change
-        elif job.needs & _SPARE_TIME:
+        elif job.is_late():
             self.late += change
 
     def _wake(self) -> None:
@@ -278,7 +282,7 @@ def _leave_throttle(job: Job, is_overdue: bool, now: float) -> None:
         return
     span = job.deadline - job.arrived
     if is_overdue:
-        if not job.needs & _SPARE_TIME:  # or else it was expected to
+        if not job.is_late():
             job.throttle.on_miss(job.load, job.started, span, now)
     elif job.error is None:
         job.throttle.on_success(job.load, now - job.started, span)

@@ -3,11 +3,12 @@ cimport messenger._api.layer_channel as layer_channel
 
 from ..protocols.rpc cimport parse_request
 from ._envelopes cimport EnvelopeQueue, room_in
-from ._jobs cimport Job, JobQueue, ServedMethod
+from ._jobs cimport Job, JobQueue
 from ._runner cimport Runner
 
 cdef int CALL, CANCEL, NOTIFY, RESULT, TINY, _MAX_OPEN
 cdef object _pack_answer
+cdef double inf
 
 
 cdef class SharedServer:
@@ -15,8 +16,7 @@ cdef class SharedServer:
     cdef Runner _runner
     cdef JobQueue _queue
     cdef EnvelopeQueue _envelopes
-    cdef ServedMethod _last_run
-    cdef dict _open
+    cdef dict _open, _answered
     cdef object _held, _last_read, _failure, _changed, _on_answer
     cdef long long _last_result
     cdef bint _hears_notices, _is_leaving, _is_draining, _is_refusing, _has_ended
@@ -25,4 +25,5 @@ cdef class SharedServer:
     @cython.locals(kind=int)
     cdef _on_request(self, message, double now)
     cdef _cancel(self, number)
+    cdef _remember(self, Job job)
     cdef _answer(self, number, tuple answer)

@@ -7,6 +7,8 @@ it gets exactly one answer.
 
 from __future__ import annotations
 
+from math import inf
+
 import msgpack
 import trio
 
@@ -52,7 +54,7 @@ class SharedServer:
         self._hears_notices = bool(channel.features & features.CALLS)
         self._open: dict[int, Job | int] = {}  # unanswered, or the id of its result
         self._last_read = 0
-        self._last_run: ServedMethod | None = None
+        self._answered: dict[int, ServedMethod] = {}  # lately, after a long wait or run
         self._last_result = 0  # how many envelopes the client must have, to have every result
         self._is_leaving = not self._hears_notices
         self._is_draining = self._is_refusing = self._has_ended = False
@@ -140,10 +142,8 @@ class SharedServer:
         elif entry is not None:
             if entry.kind == CALL:
                 self._queue.cancel(entry)
-        elif (
-            self._last_run is not None
-        ):  # its answer is on its way. Most likely it was one of these
-            self._last_run.on_late_answer()
+        elif (served := self._answered.pop(number, None)) is not None:
+            served.on_late_answer()
 
     def _cancel_all(self) -> None:
         """But for notifications, which outlive their client."""
@@ -169,8 +169,16 @@ class SharedServer:
             kind, body = rpc.HELD, rpc.held_body(result_id, size)
         self._answer(job.number, (kind, body))
         if job.kind == CALL and not job.is_cancelled:
-            self._last_run = job.served
             self._last_result = self._envelopes.sent + len(self._envelopes.backlog)
+            if answer is not STOPPED and job.deadline < inf and not job.is_late():
+                self._remember(job)
+
+    def _remember(self, job: Job) -> None:
+        """So that a CANCEL which crosses its answer shows that the answer came too late."""
+        if self._channel.clock.now() - job.arrived > (job.deadline - job.arrived) / 8:
+            if len(self._answered) >= MAX_UNANSWERED:
+                self._answered.clear()
+            self._answered[job.number] = job.served
 
     def _answer(self, number: int, answer: Answer) -> None:
         kind, body = answer

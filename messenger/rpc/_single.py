@@ -38,7 +38,7 @@ async def serve_single(
             return await _send_held(channel, held, answer)
         return await _send_last(channel, answer)
     except ChannelBroken:
-        if answer is not STOPPED:
+        if answer is not STOPPED and not job.is_late():
             job.served.on_late_answer()
         raise
 

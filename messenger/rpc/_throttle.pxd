@@ -12,5 +12,5 @@ cdef class Throttle:
     cpdef leave(self)
     cpdef on_success(self, Py_ssize_t load, double seconds, double span)
     cpdef on_miss(self, Py_ssize_t load, double started, double span, double now)
-    cpdef on_late_answer(self)
+    cpdef on_late_answer(self, double now)
     cdef _begin(self, Py_ssize_t load, double span, double now)

@@ -62,13 +62,14 @@ class Throttle:
         if self.limit == inf:
             self._begin(max(load, self.running), span, now)
         elif started >= self._began:
-            self.on_late_answer()
+            self.limit = max(self.limit - _FALL, 1.0)
             self._failures += 1
             if self._failures > 2 * self.limit + 2:  # so their number was not the cause
                 self.limit, self._load = inf, 0.0
 
-    def on_late_answer(self) -> None:
-        self.limit = max(self.limit - _FALL, 1.0)
+    def on_late_answer(self, now: float) -> None:
+        if now > self._began + 2 * self._span:  # or else it may have started before the limit
+            self.limit = max(self.limit - _FALL, 1.0)
 
     def _begin(self, load: int, span: float, now: float) -> None:
         if not self._load or not self._seconds:
