@@ -101,6 +101,16 @@ class LayerChannel:
             raise
         return True
 
+    def try_send_packed(self, data: bytes) -> bool:
+        """As `try_send`, of what `encode` gave. It is written at once."""
+        try:
+            is_sent = self._end.try_commit(data, PACKED)
+        except Exception as error:
+            self.public._contain(error)
+            raise
+        self._driver.flush()
+        return is_sent
+
     def give_way(self) -> None:
         """Whatever its priority, leave half of a busy connection to the other channels."""
         self._core.give_way(self._end.number)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 # Shares of a call's time.
 _MIN_MARGIN, _MAX_MARGIN = 1 / 8, 7 / 8
-_RISE, _FALL = 1 / 16, 1 / 512  # so about one answer in 32 comes too late
+_RISE, _FALL = 1 / 8, 1 / 1024  # so about one answer in 128 comes too late
 
 
 class Duration:

@@ -285,5 +285,5 @@ def _leave_throttle(job: Job, is_overdue: bool, now: float) -> None:
         if not job.is_late():
             job.throttle.on_miss(job.load, job.started, span, now)
     elif job.error is None:
-        job.throttle.on_success(job.load, now - job.started, span)
+        job.throttle.on_success(job.load, job.started, span, now)
     job.throttle.leave()

@@ -32,6 +32,7 @@ class Runner:
         self._meters, self._failures = meters, failures
         self._served: dict[str, ServedMethod] = {}
         self._unknown = ServedMethod(1, OTHER, NO_METHOD, meters.find(OTHER))
+        self._turn = trio.Lock()
         self.context = copy_context()
         """What each handler starts from."""
 
@@ -102,6 +103,10 @@ class Runner:
             return _CALLER_LEFT
         except DecodeError as error:
             raise BadCall("DecodeError", error) from None
+        if job.served.is_inline:
+            # Arguments come in bunches. One handler in a pass lets I/O go on between them.
+            await self._turn.acquire()
+            self._turn.release()
         if job.is_cancelled or job.deadline <= channel.clock.now():
             return _CALLER_LEFT
         if job.kind == NOTIFY:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import trio
 
 from .._api.layer import LayerChannel, max_message_size, size_of
 from .._errors import ChannelBroken
 from ..protocols import rpc
-from ..protocols.errors import ProtocolError
+from ..protocols.errors import MessengerError, ProtocolError
 from ..protocols.rpc import ANSWER, CALL, FETCH, NOTIFY, STREAM
 from ._errors import UNAVAILABLE
 from ._held import HeldResults
@@ -54,6 +56,11 @@ async def _run(job: Job, held: HeldResults, arrived: float, seconds: float) -> A
         if kind == rpc.RESULT:
             job.served.result_size = size_of(body) if isinstance(body, list) else 0
         outcome = held.add(body) if isinstance(body, list) else answer
+        if job.kind == CALL and kind == rpc.RESULT and isinstance(body, bytes):
+            # At once, since this task may not run until after another slow handler.
+            with suppress(MessengerError):
+                if job.channel.try_send_packed(body):
+                    outcome = END
         answered.set()
 
     def cancel_if_caller_left() -> None:

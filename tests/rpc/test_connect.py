@@ -291,3 +291,29 @@ async def test_a_large_call_that_waits_at_a_draining_replica_moves(fabric):
         nursery.start_soon(replace)
         with trio.fail_after(5):
             assert await cluster.ledger.write(2, 0, bytes(2 * MIB)) == "b"
+
+
+@simulated
+async def test_a_call_that_silences_its_replica_is_repeated_only_once(fabric):
+    async def silence_each():
+        for turn in range(2):
+            await trio.sleep(0.1 + 1.5 * turn)
+            for card in cluster.hosts[cluster.runs[1][turn]].cards:
+                card.stall()
+        await trio.sleep(5)
+        fabric.heal()
+
+    async with open_cluster(fabric) as cluster:
+        cluster.nursery.start_soon(silence_each)
+        assert [await cluster.ledger.read(1, 1)] == cluster.runs[1][1:]
+
+
+@simulated
+async def test_a_replica_that_is_shutting_down_is_named_as_such(fabric):
+    async with open_cluster(fabric, "a", connect_timeout=2) as cluster:
+        async with rpc.open_client(await cluster.messenger.connect("a:1")) as other:
+            cluster.nursery.start_soon(other.notify, "write", 1, 10)
+            await trio.sleep(1)
+        cluster.nursery.start_soon(cluster.stop, "a")
+        await trio.sleep(0.1)
+        assert "this end" not in str(await expect_lost(cluster.ledger.write(2), False))

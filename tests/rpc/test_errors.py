@@ -157,3 +157,17 @@ async def test_no_memory_for_an_answer_ends_only_that_connection(fabric, method,
         async with rpc.open_client(await link.a.connect("b:6800")) as client:
             assert await client.call("own", "") == "text"
         nursery.cancel_scope.cancel()
+
+
+@simulated
+async def test_a_fan_out_in_which_all_fail_on_purpose_keeps_the_code(fabric):
+    service = rpc.Service()
+
+    @service.method
+    def fan_out(is_mixed):
+        other = KeyError() if is_mixed else ExceptionGroup("", [rpc.Error("gone")])
+        raise ExceptionGroup("", [rpc.Error("not_found"), other])
+
+    async with served(fabric, service) as rig:
+        assert (await error_of(rig.client.call("fan_out", False)))[1] == "not_found"
+        assert (await error_of(rig.client.call("fan_out", True)))[1] == "unknown"

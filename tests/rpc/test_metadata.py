@@ -146,3 +146,20 @@ async def test_a_hook_cannot_make_a_failed_stream_look_whole(fabric):
     ):
         with pytest.raises(rpc.RemoteError, match="cracked"):
             [each async for each in client.stub(Mirror).show_each(True)]
+
+
+@simulated
+async def test_the_server_s_hook_refuses_before_any_argument_is_checked(fabric):
+    @asynccontextmanager
+    async def around(call):
+        if not call.metadata:
+            raise rpc.Error("unauthenticated")
+        yield
+
+    async with served(fabric, rpc.Service.of(Mirror, Glass(), around=around)) as rig:
+        with pytest.raises(rpc.RemoteError, match="unauthenticated"):
+            await rig.client.call("show", 1)
+        with rpc.metadata(token=1):
+            assert await rig.client.call("show") == {"token": 1}
+            with pytest.raises(rpc.RemoteError, match="padding"):
+                await rig.client.call("show", 1)

@@ -1,3 +1,5 @@
+import contextlib
+import random
 import tracemalloc
 import weakref
 from functools import partial
@@ -7,6 +9,7 @@ import trio
 
 from messenger import rpc
 from messenger.protocols import features
+from messenger.rpc import _large
 
 from .. import support
 from ..support import KIB, simulated
@@ -68,14 +71,14 @@ async def test_at_ten_times_its_capacity_a_server_still_does_its_work(
         assert done >= 0.8 * capacity * seconds
 
 
-@pytest.mark.parametrize("kind", ["plain", "async"])
+@pytest.mark.parametrize(("kind", "padding"), [("plain", 0), ("async", 0), ("plain", 70_000)])
 @simulated(networks=["tcp"])
-async def test_so_does_one_that_computes_for_many_connections(fabric, kind):
+async def test_so_does_one_that_computes_for_many_connections(fabric, kind, padding):
     service, far = rpc.Service(), fabric.host("far")
-    service.method(partial(compute, far, 0.005), name="plain")
+    service.method(lambda _: compute(far, 0.005), name="plain")
 
     @partial(service.method, name="async")
-    async def run():
+    async def run(_):
         compute(far, 0.005)
 
     async with (
@@ -91,7 +94,7 @@ async def test_so_does_one_that_computes_for_many_connections(fabric, kind):
 
         await nursery.start(rpc.serve, server, service)
         clients = [await nursery.start(hold) for _ in range(30)]
-        assert await offer(clients, (kind,), 2000, 1, 0.1) >= 0.8 * 200
+        assert await offer(clients, (kind, bytes(padding)), 2000, 1, 0.1) >= 0.8 * 200
         nursery.cancel_scope.cancel()
 
 
@@ -368,3 +371,121 @@ async def test_a_server_keeps_nothing_of_a_result_that_it_has_delivered(fabric):
         await rig.client.call("read")
         await trio.sleep(1)
         assert support.is_released(data)
+
+
+@pytest.mark.parametrize("overload", [2, 10])
+@simulated(networks=["tcp"])
+async def test_handlers_that_share_a_pool_are_throttled_until_the_overload_ends(fabric, overload):
+    service, pool = rpc.Service(), trio.Semaphore(4)
+
+    @service.method
+    async def run(needs_pool):
+        async with pool if needs_pool else contextlib.nullcontext():
+            await trio.sleep(0.04)
+
+    async with served(fabric, service) as rig:
+        await offer([rig.client], ("run", True), 100 * overload, 1, 0.3)  # which it learns from
+        assert await offer([rig.client], ("run", True), 100 * overload, 1, 0.3) >= 0.8 * 100
+        await trio.sleep(2)
+        assert await offer([rig.client], ("run", False), 3000, 0.1, 0.3) == 300
+
+
+@simulated(networks=["tcp"])
+async def test_long_polls_that_time_out_are_not_throttled(fabric):
+    service, waiting, chance = rpc.Service(), set(), random.Random(0)
+
+    @service.method
+    async def poll():
+        waiting.add(call := rpc.current_call())
+        try:
+            await trio.sleep(chance.expovariate(1 / 60))
+        finally:
+            waiting.remove(call)
+
+    async def keep_polling():
+        while True:
+            with trio.move_on_after(30):
+                await rig.client.call("poll")
+
+    async with served(fabric, service) as rig, trio.open_nursery() as nursery:
+        for _ in range(100):
+            nursery.start_soon(keep_polling)
+        for _ in range(20):
+            await trio.sleep(10.1)
+            assert len(waiting) == 100
+        nursery.cancel_scope.cancel()
+
+
+@simulated(networks=["tcp"])
+async def test_room_is_kept_for_the_results_of_handlers_that_are_running(fabric):
+    sample = Sample()
+
+    @sample.service.method
+    async def make(name):
+        await sample.later(name, 1)
+        return bytes(MIB)
+
+    async with connected(fabric) as rig, rpc.open_client(rig.ours) as client:
+        await rig.nursery.start(partial(rpc.serve, rig.theirs, sample.service, max_memory="4MiB"))
+        await client.call("make", "first")
+        async with trio.open_nursery() as nursery:
+            for name in range(12):
+                nursery.start_soon(client.call, "make", name)
+            await trio.sleep(0.5)
+            assert len(sample.started) == 1 + 4
+
+
+@simulated(networks=["tcp"])
+async def test_a_client_fetches_only_so_many_results_at_once(fabric, monkeypatch):
+    monkeypatch.setattr(_large, "_MAX_SIZE", 3 * MIB)
+    async with served(fabric, Sample().service) as rig, trio.open_nursery() as nursery:
+        rig.far.cards[0].slow(MIB)
+        for _ in range(10):
+            nursery.start_soon(rig.client.call, "blob", MIB)
+        await trio.sleep(1)
+        assert rig.ours.statistics().channels == 1 + 3
+
+
+@pytest.mark.parametrize("way", ["down", "up"])
+@simulated(networks=["tcp"], bandwidth=1e11)
+async def test_unread_streams_share_a_limit_and_one_that_is_read_goes_on(fabric, way):
+    async def leave_unread():
+        if way == "down":
+            async with rig.client.stream("count", 10**6, len(item)):
+                await trio.sleep_forever()
+        async with rig.client.stream("wait", "deaf") as stream:
+            while True:
+                await stream.send(item)
+
+    item = bytes(200_000)
+    async with served(fabric, Sample().service) as rig:
+        async with trio.open_nursery() as nursery:
+            for _ in range(20):
+                nursery.start_soon(leave_unread)
+            await trio.sleep(5)
+            assert 128 * MIB < bytes_sent(rig.theirs if way == "down" else rig.ours) < 136 * MIB
+            async with rig.client.stream("count", 20, MIB) as items:
+                assert len([each async for each in items]) == 20
+            nursery.cancel_scope.cancel()
+        await trio.sleep(1)
+        for connection in rig.ours, rig.theirs:
+            assert connection._core._channels.shared_window.free == 128 * MIB
+
+
+@simulated(networks=["tcp"])
+async def test_a_throttle_that_does_not_help_is_lifted(fabric):
+    """Calls that stall for a cause of their own, as their number grows, look like overload."""
+
+    async def keep_calling(name):
+        while True:
+            with trio.move_on_after(1):
+                await rig.client.call("later", name, 100)
+
+    sample = Sample()
+    async with served(fabric, sample.service) as rig, trio.open_nursery() as nursery:
+        await offer([rig.client], ("later", "quick", 0.1), 1, 1, 1)
+        for name in range(50):
+            nursery.start_soon(keep_calling, name)
+        await trio.sleep(60)
+        assert 0.7 * 50 * 60 < len(sample.started) < 50 * 59
+        nursery.cancel_scope.cancel()

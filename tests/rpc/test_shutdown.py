@@ -191,3 +191,27 @@ async def test_a_large_call_that_comes_after_the_end_does_not_hang(fabric):
         with pytest.raises(rpc.CallLost) as caught:
             await rig.client.call("later", bytes(100_000))
         assert not caught.value.may_have_run
+
+
+@pytest.mark.parametrize(("fault", "seconds"), [("stall", 10 + 1), ("die", 4)])
+@simulated
+async def test_a_client_that_cannot_take_its_result_delays_an_exit_little(fabric, fault, seconds):
+    async def client():
+        async with near.open_messenger("client") as m:
+            async with rpc.open_client(await m.connect("far:1")) as client:
+                await client.call("later", 1, 2)
+
+    near, far = fabric.host("near"), fabric.host("far")
+    async with open_background() as nursery:
+        async with far.open_messenger("server", listen="0.0.0.0:1") as m:
+            server = await nursery.start(rpc.serve, m, Sample().service)
+            nursery.start_soon(client)
+            await trio.sleep(1)
+            for card in near.cards:
+                card.stall() if fault == "stall" else card.reset()
+            if fault == "die":
+                near.restart()
+            began = trio.current_time()
+            await server.shutdown(grace=10)
+        assert trio.current_time() - began < seconds + 0.5
+        near.restart()
