@@ -10,7 +10,7 @@ from tests import namespaces
 from tests.lab.install import LabUnavailable
 from tests.standin import Unavailable
 
-from . import crowd, lab, loopback, pages, rails, routes, scale, standin, unequal
+from . import crowd, lab, loopback, pages, rails, routes, scale, service, standin, unequal
 from .report import show
 
 SUITES = {
@@ -18,6 +18,7 @@ SUITES = {
     "sizes": ("Throughput by message size", loopback.sizes),
     "encryption": ("Encrypted", loopback.encryption),
     "rpc": ("RPC", loopback.calls),
+    "service": ("RPC under overload and failure", service.run),
     "spinning": ("Spinning", loopback.spinning),
     "pages": ("Scattered pages", pages.run),
     "scale": ("Scale", scale.run),
