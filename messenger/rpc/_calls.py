@@ -49,7 +49,7 @@ class CallTable:
         except ChannelBroken as error:
             raise lost(error, may_have_run=False) from None
         self.connection, self.channel, self._on_change = connection, channel, on_change
-        self.large = LargeCalls()
+        self.large = LargeCalls(hears_start=bool(channel.features & features.CALLS))
         self._envelopes, self._room = EnvelopeQueue(channel), room_in(channel)
         self._queue = CallQueue()
         self._pending: dict[int, PendingCall] = {}

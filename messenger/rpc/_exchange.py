@@ -13,7 +13,7 @@ import trio
 
 from .._api.layer import ABANDONED, LayerChannel, Sleep, size_of, wait_to_open
 from .._errors import ChannelBroken, ClosedError, DecodeError
-from ..protocols import features, rpc
+from ..protocols import rpc
 from ..protocols.errors import ProtocolError, printable
 from ..protocols.frames import MAX_COUNT
 from ._calls import CallTable
@@ -33,7 +33,7 @@ class Exchange:
     def __init__(self, call: OutgoingCall) -> None:
         assert call.table is not None
         self._call, self._table, self._large = call, call.table, call.table.large
-        self._hears_start = bool(call.table.channel.features & features.CALLS)
+        self._hears_start = self._large.hears_start
         self._admission: Admission | None = None
         self._has_started = self._has_run = False
         self._items: deque[Any] = deque()

@@ -14,6 +14,7 @@ from .._api.layer import Sleep
 from ._waiting import SENT, CallQueue, PendingCall
 
 _MAX_COUNT = 1024  # each takes a channel
+_MAX_UNSTARTED = 32  # one that waits at the server, and expires there, costs it much
 _MAX_SIZE = 256 << 20
 _MAX_EARLY = 1 << 20
 
@@ -45,8 +46,8 @@ class Admission:
 class SizeLimit:
     """Admits messages in order, up to a count and a size. The last may pass the size."""
 
-    def __init__(self) -> None:
-        self._queue = CallQueue()
+    def __init__(self, max_count: int) -> None:
+        self._max_count, self._queue = max_count, CallQueue()
         self.duration = self._queue.duration
         self._count = self._size = self.early = 0
 
@@ -70,7 +71,7 @@ class SizeLimit:
         return admission
 
     def _has_room(self) -> bool:
-        return self._count < _MAX_COUNT and self._size < _MAX_SIZE
+        return self._count < self._max_count and self._size < _MAX_SIZE
 
     def _admit(self, size: int) -> Admission:
         self._count, self._size = self._count + 1, self._size + size
@@ -88,8 +89,11 @@ class SizeLimit:
 class LargeCalls:
     """The calls of one `CallTable` that have channels to themselves."""
 
-    def __init__(self) -> None:
-        self.requests, self.results = SizeLimit(), SizeLimit()
+    def __init__(self, *, hears_start: bool) -> None:
+        self.hears_start = hears_start
+        """Whether the server says when a call starts. If not, a request counts until it ends."""
+        self.requests = SizeLimit(_MAX_UNSTARTED if hears_start else _MAX_COUNT)
+        self.results = SizeLimit(_MAX_COUNT)
         self.evictors: dict[Callable[[Exception, int], None], None] = {}
         """One for each of them."""
 

@@ -8,7 +8,7 @@ import trio
 
 from .._api.layer import LayerChannel, max_message_size, size_of
 from .._errors import ChannelBroken
-from ..protocols import rpc
+from ..protocols import features, rpc
 from ..protocols.errors import MessengerError, ProtocolError
 from ..protocols.rpc import ANSWER, CALL, FETCH, NOTIFY, STREAM
 from ._errors import UNAVAILABLE
@@ -39,8 +39,9 @@ async def serve_single(
         if isinstance(answer, int):
             return await _send_held(channel, held, answer)
         return await _send_last(channel, answer)
-    except ChannelBroken:
-        if answer is not STOPPED and not job.is_late():
+    except ChannelBroken as error:
+        has_result = error.acknowledged > bool(channel.features & features.CALLS)  # past STARTED
+        if answer is not STOPPED and not has_result and not job.is_late():
             job.served.on_late_answer()
         raise
 

@@ -183,10 +183,10 @@ async def test_cancelled_arguments_are_freed_and_not_sent(fabric, size):
     async with served(fabric, Sample().service, peer_timeout=100) as rig:
         await rig.client.call("echo")
         rig.far.cards[0].stall()
-        for number in range(1200):
+        for number in range(300):
             with trio.move_on_after(0.01):
                 await rig.client.call("wait", number, alive.setdefault(number, Argument(size)))
-        assert len(alive) < 10 and rig.ours.statistics().channels <= 1025
+        assert len(alive) < 10 and rig.ours.statistics().channels <= 1 + 32
         fabric.heal()
         await rig.client.call("echo", bytes(size))
         assert bytes_sent(rig.ours) < 2 * MIB
@@ -373,19 +373,22 @@ async def test_a_server_keeps_nothing_of_a_result_that_it_has_delivered(fabric):
         assert support.is_released(data)
 
 
-@pytest.mark.parametrize("overload", [2, 10])
+@pytest.mark.parametrize(("overload", "padding"), [(2, 0), (10, 0), (10, 70_000)])
 @simulated(networks=["tcp"])
-async def test_handlers_that_share_a_pool_are_throttled_until_the_overload_ends(fabric, overload):
+async def test_handlers_that_share_a_pool_are_throttled_until_the_overload_ends(
+    fabric, overload, padding
+):
     service, pool = rpc.Service(), trio.Semaphore(4)
+    args = "run", True, bytes(padding)
 
     @service.method
-    async def run(needs_pool):
+    async def run(needs_pool, _=None):
         async with pool if needs_pool else contextlib.nullcontext():
             await trio.sleep(0.04)
 
     async with served(fabric, service) as rig:
-        await offer([rig.client], ("run", True), 100 * overload, 1, 0.3)  # which it learns from
-        assert await offer([rig.client], ("run", True), 100 * overload, 1, 0.3) >= 0.8 * 100
+        await offer([rig.client], args, 100 * overload, 1, 0.3)  # which it learns from
+        assert await offer([rig.client], args, 100 * overload, 1, 0.3) >= 0.8 * 100
         await trio.sleep(2)
         assert await offer([rig.client], ("run", False), 3000, 0.1, 0.3) == 300
 
