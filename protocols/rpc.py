@@ -47,6 +47,7 @@ GO_AWAY: Final = 10  # make no new request
 LAST: Final = 11  # no request after this number will be read
 
 _MAX_ERROR_SIZE = 16 << 10
+_SHORT_ARRAY, _SHORT_TEXT, _TEXT = 0b1001, 0b101, 0xD9  # how msgpack's types begin
 _REQUEST_SIZE, _unpack_request = REQUEST.size, REQUEST.unpack_from
 _ANSWER_SIZE, _unpack_answer = ANSWER.size, ANSWER.unpack_from
 
@@ -76,6 +77,15 @@ def parse_invocation(body: object) -> tuple[str, list[Any], dict[str, Any], dict
         if type(method) is str and type(args) is list and type(kwargs) is type(metadata) is dict:
             return method, args, kwargs, metadata
     raise ProtocolError("a call is a list of a method's name, its arguments and its keywords")
+
+
+def peek_method(body: bytes) -> str | None:
+    """The name with which a call begins, if that is in a form that msgpack gives short names."""
+    if len(body) < 3 or body[0] >> 4 != _SHORT_ARRAY:
+        return None
+    if body[1] >> 5 == _SHORT_TEXT:
+        return body[2 : 2 + (body[1] & 31)].decode("utf-8", "replace")
+    return body[3 : 3 + body[2]].decode("utf-8", "replace") if body[1] == _TEXT else None
 
 
 def parse_value(body: object) -> Any:

@@ -10,7 +10,6 @@ import trio
 
 from .._api.layer import (
     Connection,
-    Sleep,
     call_meters,
     open_background,
     protected,
@@ -23,7 +22,7 @@ from ._calls import CallTable
 from ._exchange import Exchange
 from ._hooks import Hook, begin_call, check_hook
 from ._metadata import METADATA
-from ._outgoing import OutgoingCall, Router
+from ._outgoing import UNFINISHED, OutgoingCall, Router
 from ._stream import Stream, hold_stream
 from ._stub import make_stub
 
@@ -76,11 +75,10 @@ class Client:
             return await self._call_in_hook(CALL, method, args, kwargs)
         call = OutgoingCall(self._router, CALL, method, args, kwargs, METADATA.get())
         try:  # the usual case, in as few frames as can be
-            if (pending := call.try_submit()) is not None and not pending.kind:
-                await Sleep(pending.task, pending)
-                call.on_woken()
-            if call.has_result():
-                return call.result()
+            if (sleep := call.try_submit()) is not None:
+                await sleep
+            if (result := call.try_finish(sleep is not None)) is not UNFINISHED:
+                return result
         except BaseException as error:
             call.end(error)
             raise

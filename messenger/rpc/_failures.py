@@ -47,7 +47,7 @@ class FailureReporter:
         ):
             error = error.exceptions[0]
         failure = _expected(error) or Failure(type(error).__name__, _text_of(error))
-        if call and _is_wrong_call(error, job.served.method.function, call):
+        if call and _is_wrong_call(error, job.served.function, call):
             failure = Failure(failure.type, failure.message, INVALID_ARGUMENT)
         is_hidden = self._hides_errors and failure.code == UNKNOWN and not isinstance(error, Error)
         level = logging.INFO

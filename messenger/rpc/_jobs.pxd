@@ -12,18 +12,19 @@ cdef double inf, _SKEW
 
 
 cdef class ServedMethod:
-    cdef public object name, method
+    cdef public object name, method, function, typed
     cdef public meters.MethodMeter meter
     cdef public Duration duration
     cdef public Throttle throttle
     cdef public long long result_size
     cdef public int number
-    cdef public bint is_inline
+    cdef public bint is_inline, needs_stream
 
 
 cdef class Job:
     cdef public object number, body, on_answer, scope, error
     cdef public JobQueue queue
+    cdef public Job ahead, behind
     cdef public Throttle throttle
     cdef public ServedMethod served
     cdef public layer_channel.LayerChannel channel
@@ -36,6 +37,15 @@ cdef class Job:
     cpdef answer(self, tuple answer)
 
 
+cdef class JobList:
+    cdef public int needs
+    cdef public Job first
+    cdef Job _last
+
+    cpdef append(self, Job job)
+    cpdef remove(self, Job job)
+
+
 cdef class JobQueue:
     cdef public object connection
     cdef public MemoryAccount results
@@ -43,20 +53,22 @@ cdef class JobQueue:
     cdef public bint is_listed
     cdef MemoryAccount _arguments
     cdef primitives.Clock _clock
-    cdef dict _waiting
+    cdef list _waiting
     cdef dict[Job, object] _running
     cdef object _on_ready, _on_room, _emptied
     cdef long long _places, _stream_places, _added
 
     @cython.locals(needs=int)
     cpdef add(self, Job job, double now, double seconds)
+    @cython.locals(jobs=JobList)
+    cdef JobList _list_for(self, int needs)
     cdef _join(self, Job job, int needs)
     cdef _leave(self, Job job)
     cdef _count(self, Job job, int change)
     cpdef _wake(self)
     @cython.locals(job=Job, former=int)
     cpdef Job take(self, bint has_spare_time)
-    @cython.locals(job=Job, oldest=Job, is_due=bint)
+    @cython.locals(jobs=JobList, job=Job, oldest=Job, is_due=bint)
     cdef Job _oldest(self, bint has_spare_time, double now)
     cdef bint _can_start(self, Job job, bint has_spare_time, double now)
     cdef _start(self, Job job, double now)

@@ -7,7 +7,6 @@ something that it does not need itself.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable
 from math import inf
 from typing import Final, TypeAlias
@@ -42,6 +41,11 @@ class ServedMethod:
 
     def __init__(self, number: int, name: str, method: Method, meter: MethodMeter) -> None:
         self.number, self.name, self.method, self.meter = number, name, method, meter
+        self.function, self.typed, self.needs_stream = (
+            method.function,
+            method.typed,
+            method.needs_stream,
+        )
         self.is_inline = True
         """Whether it never waits, and so needs no place."""
         self.duration, self.throttle = Duration(), Throttle()
@@ -81,6 +85,8 @@ class Job:
         """How many were running there when it started."""
         self.arrived = self.started = self.deadline = 0.0
         self.order = self.needs = 0
+        self.ahead: Job | None = None
+        self.behind: Job | None = None
         self.has_started = self.is_cancelled = False
         self.scope: trio.CancelScope | None = None
         self.error: str | None = None
@@ -95,6 +101,33 @@ class Job:
         on_answer, self.on_answer = self.on_answer, None
         if on_answer is not None:
             on_answer(self, answer)
+
+
+class JobList:
+    """The jobs that wait with the same needs. They are linked, since any may be cancelled."""
+
+    def __init__(self, needs: int) -> None:
+        self.needs = needs
+        self.first: Job | None = None
+        self._last: Job | None = None
+
+    def append(self, job: Job) -> None:
+        if self._last is None:
+            self.first = job
+        else:
+            self._last.behind, job.ahead = job, self._last
+        self._last = job
+
+    def remove(self, job: Job) -> None:
+        if job.ahead is None:
+            self.first = job.behind
+        else:
+            job.ahead.behind = job.behind
+        if job.behind is None:
+            self._last = job.ahead
+        else:
+            job.behind.ahead = job.ahead
+        job.ahead = job.behind = None
 
 
 class JobQueue:
@@ -115,7 +148,7 @@ class JobQueue:
         self._arguments = MemoryAccount(arguments, self._on_room)
         self.results = MemoryAccount(results, self._on_room)
         """Whoever holds a result charges this."""
-        self._waiting: dict[int, OrderedDict[Job, None]] = {}  # by their needs
+        self._waiting: list[JobList] = []
         self._running: dict[Job, None] = {}  # but for those that run inline
         self._added = 0
         self.count = self.notifications = self.late = 0
@@ -127,22 +160,27 @@ class JobQueue:
         self._added += 1
         job.order, job.arrived, job.deadline = self._added, now, now + seconds
         needs = _STREAM_PLACE if job.kind == STREAM else _PLACE
-        if job.is_inline and not (job.kind == NOTIFY and self._waiting.get(_PLACE)):
+        if job.is_inline and not (job.kind == NOTIFY and self._list_for(_PLACE).first is not None):
             needs = 0  # or else it would overtake another notification
         elif job.kind == CALL and seconds < inf:
             job.throttle = job.served.throttle
         self._join(job, needs | _ARGUMENTS if job.size else needs)
         self._wake()
 
+    def _list_for(self, needs: int) -> JobList:
+        for jobs in self._waiting:
+            if jobs.needs == needs:
+                return jobs
+        self._waiting.append(JobList(needs))
+        return self._waiting[-1]
+
     def _join(self, job: Job, needs: int) -> None:
-        jobs = self._waiting.get(needs)
-        if jobs is None:
-            jobs = self._waiting[needs] = OrderedDict()
-        jobs[job], job.needs = None, needs
+        job.needs = needs
+        self._list_for(needs).append(job)
         self._count(job, 1)
 
     def _leave(self, job: Job) -> None:
-        del self._waiting[job.needs][job]
+        self._list_for(job.needs).remove(job)
         self._count(job, -1)
 
     def _count(self, job: Job, change: int) -> None:
@@ -175,9 +213,8 @@ class JobQueue:
 
     def _oldest(self, has_spare_time: bool, now: float) -> Job | None:
         oldest = None
-        for jobs in self._waiting.values():
-            if jobs:
-                job = next(iter(jobs))
+        for jobs in self._waiting:
+            if (job := jobs.first) is not None:
                 is_due = job.deadline <= now or self._can_start(job, has_spare_time, now)
                 if is_due and (oldest is None or job.order < oldest.order):
                     oldest = job

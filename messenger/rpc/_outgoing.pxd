@@ -8,7 +8,7 @@ from ._calls cimport CallTable
 from ._waiting cimport PendingCall
 
 cdef int NOTIFY, RESULT, MAX_REPEATS
-cdef object TypedMethod
+cdef object Sleep, TypedMethod
 cdef double inf
 
 
@@ -20,7 +20,7 @@ cdef class Router:
     cdef public object wait
     cdef Py_ssize_t _turn
 
-    @cython.locals(best=CallTable, table=CallTable, fewest=Py_ssize_t, index=Py_ssize_t)
+    @cython.locals(best=CallTable, table=CallTable, fewest=Py_ssize_t, count=Py_ssize_t, index=Py_ssize_t)
     cpdef CallTable pick(self, int kind)
 
 
@@ -34,14 +34,13 @@ cdef class OutgoingCall:
     cdef tuple _invocation
     cdef double _began
 
-    cpdef PendingCall try_submit(self)
+    @cython.locals(pending=PendingCall)
+    cpdef try_submit(self)
     cpdef PendingCall submit(self, CallTable table, double now)
     cpdef encode(self, Py_ssize_t max_whole)
     cpdef drop_body(self)
     cpdef int repeats_left(self)
     cpdef end_attempt(self)
-    cpdef on_woken(self)
-    cpdef bint has_result(self)
-    cpdef result(self)
+    cpdef try_finish(self, bint has_slept)
     cpdef load(self, value)
     cpdef end(self, error)

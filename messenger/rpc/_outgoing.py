@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from math import inf
 from typing import Any
 
-from .._api.layer import OTHER, CurrentTask, Encoded, MeterTable, release, trio_clock
+from .._api.layer import OTHER, CurrentTask, Encoded, MeterTable, Sleep, release, trio_clock
 from .._errors import DecodeError, EncodeError
 from ..protocols import features
 from ..protocols.rpc import NOTIFY, RESULT, parse_value
@@ -22,6 +22,8 @@ from ._errors import (
 )
 from ._interface import TypedMethod
 from ._waiting import MAX_REPEATS, PendingCall
+
+UNFINISHED = object()
 
 
 class Router:
@@ -48,13 +50,14 @@ class Router:
                 continue
             if kind == NOTIFY and self.task.get() in table.notifiers:
                 return table  # or this one might start before the last
-            if best is None or table.count_open() < fewest:
-                best, fewest = table, table.count_open()
+            load = table.count_open() if count > 1 else 0
+            if best is None or load < fewest:
+                best, fewest = table, load
         return best
 
 
 class OutgoingCall:
-    """What a caller asked for, and its present attempt. End it with `result` or `end`."""
+    """What a caller asked for, and its present attempt. End it with `try_finish` or `end`."""
 
     def __init__(
         self,
@@ -85,12 +88,13 @@ class OutgoingCall:
         self.repeats = 0
         """How many of its former attempts may have run."""
 
-    def try_submit(self) -> PendingCall | None:
-        """As `submit`, unless it must first wait or be cancelled."""
+    def try_submit(self) -> Sleep | None:
+        """As `submit`, unless it must first wait or be cancelled. Await any sleep that it gives."""
         if self.router.task.may_be_cancelled():
             return None
         table = self.router.pick(self.kind)
-        return None if table is None else self.submit(table, self._began)
+        pending = None if table is None else self.submit(table, self._began)
+        return None if pending is None or pending.kind else Sleep(pending.task, pending)
 
     def submit(self, table: CallTable, now: float) -> PendingCall | None:
         """Begin an attempt. None means that it needs a channel of its own."""
@@ -131,16 +135,14 @@ class OutgoingCall:
             self.table.abandon(self.pending)
         self.table = self.pending = None
 
-    def on_woken(self) -> None:
-        assert self.table is not None
-        self.table.on_woken()
-
-    def has_result(self) -> bool:
-        return self.pending is not None and self.pending.kind == RESULT
-
-    def result(self) -> Any:
-        """Given that it `has_result`."""
-        assert self.table is not None and self.pending is not None
+    def try_finish(self, has_slept: bool) -> Any:
+        """After `try_submit`, end it and return its result, or else return `UNFINISHED`."""
+        if self.table is None or self.pending is None:
+            return UNFINISHED
+        if has_slept:
+            self.table.on_woken()
+        if self.pending.kind != RESULT:
+            return UNFINISHED
         value = self.load(parse_value(self.table.channel.decode(self.pending.body)))
         self.end(None)
         return value

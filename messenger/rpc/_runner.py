@@ -5,21 +5,29 @@ from __future__ import annotations
 from contextvars import copy_context
 from typing import Any
 
-import msgspec
 import trio
 
 from .._api.layer import OTHER, MeterTable
 from .._errors import DecodeError
 from ..protocols import features
 from ..protocols.errors import ProtocolError
-from ..protocols.rpc import ANSWER, LIST_METHODS, NOTIFY, RESULT, STARTED, STREAM, parse_invocation
+from ..protocols.rpc import (
+    ANSWER,
+    LIST_METHODS,
+    NOTIFY,
+    RESULT,
+    STARTED,
+    STREAM,
+    parse_invocation,
+    peek_method,
+)
 from ._arguments import load_arguments
 from ._envelopes import detach, room_in
 from ._errors import UNIMPLEMENTED, BadCall
 from ._failures import FailureReporter
 from ._handlers import run_any, run_async, run_in_hook, run_plain
 from ._jobs import END, STOPPED, Answer, Job, ServedMethod
-from ._service import CURRENT, NO_METHOD, Call, MethodTable, method_named_in
+from ._service import CURRENT, NO_METHOD, NOTHING, Call, MethodTable
 
 _CALLER_LEFT = object()
 
@@ -32,16 +40,16 @@ class Runner:
         self._meters, self._failures = meters, failures
         self._served: dict[str, ServedMethod] = {}
         self._unknown = ServedMethod(1, OTHER, NO_METHOD, meters.find(OTHER))
+        self._unnamed = ServedMethod(1, OTHER, NO_METHOD, self._unknown.meter)
+        self._unnamed.is_inline = False  # `_prepare` finds which it is
         self._turn = trio.Lock()
         self.context = copy_context()
         """What each handler starts from."""
 
     def peek(self, body: bytes) -> ServedMethod:
         """The method that a request names. The rest is decoded only if it comes to run."""
-        try:
-            return self._find(method_named_in(body).method)
-        except (msgspec.MsgspecError, RecursionError, UnicodeError):
-            return self._unknown
+        name = peek_method(body)
+        return self._unnamed if name is None else self._find(name)
 
     def _find(self, name: str) -> ServedMethod:
         served = self._served.get(name)
@@ -57,8 +65,7 @@ class Runner:
         call = None
         try:
             call = self._prepare(job, self._decode(job))
-            method = job.served.method
-            return _answer(job, self.context.copy().run(run_plain, call, method.function))
+            return _answer(job, self.context.copy().run(run_plain, call, job.served.function))
         except Exception as error:
             return self._failures.report(error, job, call)
 
@@ -118,26 +125,25 @@ class Runner:
             name, args, kwargs, metadata = parse_invocation(invocation)
         except ProtocolError as error:
             raise BadCall("ProtocolError", error) from None
-        if not job.is_inline:  # a peer of release 1 names it only now
+        if not job.is_inline:
             job.served = self._find(name)
-        method = job.served.method
-        if method is NO_METHOD:
+        served = job.served
+        if served is self._unknown:
             text = f"there is no method {name[:200]!r}. Call {LIST_METHODS!r} for a list."
             raise BadCall("UnknownMethod", text, UNIMPLEMENTED)
-        if method.needs_stream and job.kind != STREAM:
+        if served.needs_stream and job.kind != STREAM:
             raise BadCall("TypeError", f"{name} is a stream. Open it with client.stream.")
-        call = Call(job.queue.connection, job.deadline, name, args, kwargs, metadata=metadata)
-        if job.kind == STREAM:
-            call.incoming = job.channel.public
-        if method.typed is not None and self._around is None:
-            load_arguments(method.typed, call)
+        incoming = job.channel.public if job.kind == STREAM else NOTHING
+        call = Call(job.queue.connection, job.deadline, name, args, kwargs, incoming, metadata)
+        if served.typed is not None and self._around is None:
+            load_arguments(served.typed, call)
         return call
 
 
 def _answer(job: Job, result: object) -> Answer:
     if job.kind == NOTIFY:
         return END
-    if (typed := job.served.method.typed) is not None:
+    if (typed := job.served.typed) is not None:
         result = typed.result.dump(result)
     data = job.channel.encode((result,), room_in(job.channel))
     return RESULT, data if isinstance(data, bytes) else detach(data)

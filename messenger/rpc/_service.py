@@ -9,8 +9,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self, TypeVar, final
 
-import msgspec
-
 from .._api.layer import RESERVED, Connection
 from .._errors import ConfigError
 from ..protocols.rpc import LIST_METHODS
@@ -28,6 +26,9 @@ class _Nothing:
         raise StopAsyncIteration
 
 
+NOTHING = _Nothing()
+
+
 @final
 @dataclass(slots=True, eq=False)
 class Call:
@@ -39,7 +40,7 @@ class Call:
     method: str
     args: list[Any] = field(repr=False)
     kwargs: dict[str, Any] = field(repr=False)
-    incoming: AsyncIterable[Any] = field(default=_Nothing(), repr=False)
+    incoming: AsyncIterable[Any] = field(default=NOTHING, repr=False)
     """What the caller sends with `Stream.send`."""
     metadata: dict[str, Any] = field(default_factory=dict, repr=False)
     """What the caller gave to `rpc.metadata`."""
@@ -67,11 +68,6 @@ NO_METHOD = Method(lambda: None, "plain", None, False)
 """Stands for any that a service lacks. It is never run."""
 
 
-class _Named(msgspec.Struct, array_like=True):
-    method: str
-
-
-method_named_in = msgspec.msgpack.Decoder(_Named).decode
 Around = Callable[[Call], AbstractAsyncContextManager[object]]
 
 

@@ -22,8 +22,10 @@ cdef class SharedServer:
     cdef bint _hears_notices, _is_leaving, _is_draining, _is_refusing, _has_ended
 
     cdef bint _is_drained(self)
-    @cython.locals(kind=int)
+    @cython.locals(kind=int, seconds=double, job=Job)
     cdef _on_request(self, message, double now)
     cdef _cancel(self, number)
+    @cython.locals(kind=int)
+    cpdef _answer_job(self, Job job, tuple answer)
     cdef _remember(self, Job job)
     cdef _answer(self, number, tuple answer)

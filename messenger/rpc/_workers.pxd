@@ -8,6 +8,15 @@ from ._runner cimport Runner
 cdef double inf
 
 
+cdef class Worker:
+    cdef public object task
+    cdef public layer_channel.LayerChannel channel
+    cdef object _scope
+    cdef double _deadline
+
+    cpdef set_deadline(self, double deadline)
+
+
 cdef class Workers:
     cdef object _nursery, _ready
     cdef Runner _runner
@@ -20,9 +29,10 @@ cdef class Workers:
     cdef _wake_worker(self)
     @cython.locals(queue=JobQueue, job=Job)
     cdef Job _take(self)
+    @cython.locals(job=Job, channel=layer_channel.LayerChannel, is_due=bint, may_go_on=bint)
+    cdef Job _run_inline_jobs(self, Worker worker)
     cdef _run_inline(self, Job job)
     cdef _hand_over(self, JobQueue queue, bint is_first)
-    cdef bint _poll(self, layer_channel.LayerChannel channel)
     cdef bint _is_clean(self, context)
 
 

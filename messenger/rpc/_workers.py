@@ -24,6 +24,19 @@ from ._runner import Runner
 _MAX_IDLE = 128
 
 
+class Worker:
+    """What one of the `Workers` keeps from job to job, for as long as its scope lasts."""
+
+    def __init__(self, task: Task, scope: trio.CancelScope) -> None:
+        self.task, self._scope, self._deadline = task, scope, inf
+        self.channel: LayerChannel | None = None
+        """That of its last job."""
+
+    def set_deadline(self, deadline: float) -> None:
+        if deadline != self._deadline:
+            self._scope.deadline = self._deadline = deadline
+
+
 class Workers:
     """The tasks of one server. A `JobQueue` calls `on_ready` when it may have a job for them."""
 
@@ -64,7 +77,7 @@ class Workers:
                 queue.is_listed = False
                 if queue.late:
                     self._late[queue] = None
-            else:
+            elif len(self._ready) > 1:
                 self._ready.rotate(-1)
             if job is not None:
                 return job
@@ -85,34 +98,43 @@ class Workers:
 
     async def _work_in(self, scope: trio.CancelScope) -> None:
         """Until this worker is not needed, or the scope is cancelled."""
-        task, deadline, is_first = self._task.get(), inf, True
-        channel: LayerChannel | None = None  # of the last job
+        worker, is_first = Worker(self._task.get(), scope), True
         while True:
             if self._task.may_be_cancelled():
                 await checkpoint_if_cancelled()
-            is_clean = self._is_clean(task.context)
+            if (job := self._run_inline_jobs(worker)) is not None:
+                await self._run(job, scope, is_first)
+                job, is_first = None, False
+            elif worker.channel is None:
+                is_first = True
+                if not await self._pause(worker.task):
+                    return
+
+    def _run_inline_jobs(self, worker: Worker) -> Job | None:
+        """Return a job that may block, if one comes. Leave `worker.channel` None to pause."""
+        is_clean = self._is_clean(worker.task.context)
+        while True:
+            channel = worker.channel
             is_due = channel is not None and channel.must_yield()
-            job = self._take() if is_clean and not is_due and not self._is_yielding else None
-            wanted = inf if job is None or job.is_inline else job.deadline
-            if deadline != wanted:
-                scope.deadline = deadline = wanted
+            may_go_on = is_clean and not is_due and not self._is_yielding
+            job = self._take() if may_go_on else None
+            worker.set_deadline(inf if job is None or job.is_inline else job.deadline)
             if job is not None:
-                channel = job.channel
+                worker.channel = job.channel
                 if self._has_yielded:
                     self._has_yielded = False
-                    channel.on_woken()
-                if job.is_inline:
-                    self._run_inline(job)
-                else:
-                    await self._run(job, scope, is_first)
-                    is_first = False
-            elif is_due or not is_clean or channel is None or not self._poll(channel):
-                if is_due:
-                    assert channel is not None
+                    job.channel.on_woken()
+                if not job.is_inline:
+                    return job
+                self._run_inline(job)
+            # Its client is likely to call again at once.
+            elif not (may_go_on and channel is not None and channel.poll()):
+                if is_due and channel is not None:
                     channel.write_now()  # or its answers would wait for the next slow handler
-                channel, is_first = None, True
-                if not await self._pause(task, is_clean):
-                    return
+                worker.channel = None
+                return None
+            if self._task.may_be_cancelled():
+                return None
 
     def _run_inline(self, job: Job) -> None:
         answer = STOPPED
@@ -146,19 +168,15 @@ class Workers:
         elif not self._coming and (self._ready or self._late):
             self._wake_worker()
 
-    def _poll(self, channel: LayerChannel) -> bool:
-        """Its client is likely to call again at once."""
-        return not self._is_yielding and channel.poll()
-
     def _is_clean(self, context: contextvars.Context) -> bool:
         """Whether the last job left no context variable for the next to see."""
         if len(context) != len(self._variables):
             return False
         return not [key for key, kept in self._variables if context.get(key) is not kept]
 
-    async def _pause(self, task: Task, is_clean: bool) -> bool:
+    async def _pause(self, task: Task) -> bool:
         """Yield, or sleep until there is work. False means that this worker is not needed."""
-        if not is_clean:
+        if not self._is_clean(task.context):
             task.context = self._runner.context.copy()  # which takes effect once it has yielded
         if (self._ready or self._late) and not self._is_yielding:
             self._is_yielding = True

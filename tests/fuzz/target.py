@@ -216,7 +216,7 @@ def run_connection(terms, data):
 
 def run_parsers(attachments, data):
     assert crc32c(data) == crc32c_portable(data)
-    for parse in rpc.parse_request, rpc.parse_answer, rpc.parse_error:
+    for parse in rpc.parse_request, rpc.parse_answer, rpc.parse_error, rpc.peek_method:
         with suppress(ProtocolError):
             parse(data)
     fault = check_msgpack(data, 500, 1 << 20)
