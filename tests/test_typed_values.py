@@ -276,11 +276,7 @@ def carry(hint, value, as_hint=None):
     return Converter(as_hint or hint).load(crossed([Converter(hint).dump(value)])[0])
 
 
-def label(value):
-    return repr(value).replace("tests.test_typed_values.", "")[:60]
-
-
-@pytest.mark.parametrize(("hint", "value"), VALUES, ids=label)
+@pytest.mark.parametrize(("hint", "value"), VALUES)
 def test_a_value_arrives_as_declared_alone_and_within_others(hint, value):
     Inner = make_dataclass("Inner", [("value", hint)])
     Struct = msgspec.defstruct("Struct", [("value", hint), ("row", np.ndarray)])
@@ -320,7 +316,6 @@ def test_a_model_s_secret_arrives():
         (bytes, memoryview(b"a"), b"a"),
         (Any, (1, ROW[:1]), [1, bytes(4)]),
     ],
-    ids=label,
 )
 def test_a_value_of_a_like_type_arrives_as_the_declared_one(hint, value, expected):
     assert repr(carry(hint, value)) == repr(expected)
@@ -340,7 +335,6 @@ def test_a_value_of_a_like_type_arrives_as_the_declared_one(hint, value, expecte
         (str | UUID, ID, {"$type": "UUID", "$value": str(ID)}),
         (np.ndarray, np.ones(1, "u1"), {"dtype": "|u1", "shape": [1], "data": b"\1"}),
     ],
-    ids=label,
 )
 def test_the_wire_form(hint, value, wire):
     assert crossed([Converter(hint).dump(value)]) == [wire]
@@ -363,7 +357,6 @@ def test_the_wire_form(hint, value, wire):
         (np.ndarray, [True], np.array([True])),
         (np.ndarray, [], np.array([])),
     ],
-    ids=label,
 )
 def test_what_an_untyped_caller_would_write(hint, wire, expected):
     assert repr(Converter(hint).load(wire)) == repr(expected)
@@ -408,7 +401,6 @@ def test_what_an_untyped_caller_would_write(hint, wire, expected):
         (np.ndarray, [[1], []], "ragged"),
         (np.ndarray, ["a"], "other types"),
     ],
-    ids=label,
 )
 def test_a_mismatch_names_the_field(hint, wire, text):
     with pytest.raises(DecodeError) as caught:
@@ -427,7 +419,6 @@ def test_a_mismatch_names_the_field(hint, wire, text):
         (np.ndarray, np.ma.array([1], mask=[True]), "mask"),
         (tuple[int, int], (1, 2, 3), "got 3 items"),
     ],
-    ids=label,
 )
 def test_what_cannot_be_sent_names_the_field(hint, value, text):
     with pytest.raises(EncodeError) as caught:
@@ -472,7 +463,6 @@ def test_a_deep_mismatch_in_a_union_is_found_quickly():
         (np.float32, "Declare int, float or bool"),
         (Annotated[str, Meta(gt=0)], "cannot constrain"),
     ],
-    ids=label,
 )
 def test_a_type_that_cannot_be_carried_is_refused_at_once(hint, text):
     with pytest.raises(ConfigError) as caught:
@@ -538,7 +528,6 @@ def test_an_array_arrives_whole_writable_and_aligned(array):
         {"data": "12345678"},
         {"order": "K"},
     ],
-    ids=label,
 )
 def test_a_malformed_array_is_refused(change):
     with pytest.raises(DecodeError):
