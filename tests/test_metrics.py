@@ -192,13 +192,17 @@ async def test_unknown_methods_cannot_grow_the_labels(autojump_clock):
         for number in range(1000):
             with pytest.raises(rpc.RemoteError):
                 await client.call(f"method{number}")
+        assert by("method", registry, "client_calls_total") == {"(other)": 1000}
+        for number in range(1000):  # whose client never learns that they are unknown
+            await client.notify(f"method{number}")
+        await trio.sleep(1)
         series = call_series(registry)
     served, made = (
         {s.labels["method"]: s.value for s in series if s.name.endswith(f"{side}_calls_total")}
         for side in ("server", "client")
     )
-    assert served == {"(other)": 1000}
-    assert (len(made), made["(other)"]) == (257, 1000 - 256)
+    assert served == {"(other)": 2000}
+    assert (len(made), made["(other)"]) == (256, 2000 - 255)
 
 
 async def test_codes_cannot_grow_the_labels(autojump_clock):
@@ -217,13 +221,14 @@ async def test_any_code_or_method_is_only_text(autojump_clock):
         with pytest.raises(rpc.RemoteError):
             await client.call("fail", code)
         for method in "\nup 0", "\\nup 0", "\ud800", "x" * 1000:
-            with suppress(rpc.RemoteError, EncodeError):
-                await client.call(method)
+            with suppress(EncodeError):  # which is no call
+                await client.notify(method)
+        await trio.sleep(1)
         assert by("code", registry, "client_errors_total", method="fail") == {code: 1}
         assert by("code", registry, "server_errors_total", method="fail") == {code: 1}
         assert by("method", registry, "server_calls_total").keys() == {"fail", "(other)"}
         made = by("method", registry, "client_calls_total")
-        assert made == {"fail": 1, "\\nup 0": 2, "\\ud800": 1, "x" * 200: 1}
+        assert made == {"fail": 1, "\\nup 0": 2, "x" * 200: 1}
 
 
 async def test_the_sample_alert_counts_faults_and_not_answers(autojump_clock):
