@@ -50,6 +50,8 @@ MIN_PULL: Final = 256 << 10
 """For less, a copy costs less than to wait for the receiver's memory."""
 MIN_PIN: Final = 1 << 20
 """For less, a copy costs less than to register memory for one message."""
+OWN_WINDOW: Final = 256 << 10
+"""What a channel may have unread when the window that it shares with others is full."""
 MAX_COUNT: Final = 1 << 61
 """No size or count reaches this, so that sums of them fit in a machine word."""
 MAX_PARTS: Final = 1024

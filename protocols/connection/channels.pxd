@@ -23,10 +23,13 @@ cdef class ChannelTable:
     cdef object _limits, _events, _next_ours, _next_theirs
     cdef Scheduler _scheduler
     cdef Reassembly _reassembly
+    cdef dict[object, ChannelCore] _unread
+    cdef Py_ssize_t _ours
     cdef bint _accepting
 
     cpdef close(self, ChannelCore channel, failure=*)
     cpdef on_change(self, ChannelCore channel)
+    cdef _leave_shared_window(self, ChannelCore channel)
     cpdef on_chunk(self, rail, grant, unit, size, body)
     cpdef on_block(self, Block block)
     cpdef on_segment(self, Py_ssize_t unit, segment)

@@ -1,7 +1,8 @@
 """A connection's channels, and what each frame does to them.
 
 Frames arrive here once and in order. The dialler numbers its channels 1, 3, 5 and the listener
-2, 4, 6. A channel is *active* until both halves are finished, and late frames for it are ignored.
+2, 4, 6. A channel is *active* until both halves are finished, and late frames for it are ignored,
+unless it still counts in the `SharedWindow`.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ FORGOTTEN: Final = 0
 """No real channel has this number, and every call finds it closed."""
 _MAX_URGENT = 250_000
 _SHARED_WINDOW = 128 << 20
+_MAX_UNREAD = 1024  # finished channels. Fewer than these fill the shared window
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,14 +100,16 @@ class ChannelTable:
         self.lingering: dict[Inbound, None] = {}
         """Those with a large message that waits for a receiver's buffer."""
         self.shared_window = SharedWindow(max(self.sizes.window, _SHARED_WINDOW))
+        self._unread: dict[int, ChannelCore] = {}  # finished, but still in the shared window
         self._accepting = True
+        self._ours = 0  # of the active
         self._next_ours, self._next_theirs = (1, 2) if dialler else (2, 1)
 
     def open(self, name: str, priority: int) -> int | Reason:
-        if refusal := self._excess():
+        if refusal := self._excess(len(self.active)):
             return refusal
         number = self._next_ours
-        self._next_ours += 2
+        self._next_ours, self._ours = number + 2, self._ours + 1
         self.held[number] = self._add(number, priority)
         self._scheduler.urgent.append(frame(OPEN, number, name, priority))
         return number
@@ -119,8 +123,11 @@ class ChannelTable:
         channel = self.active[number] = ChannelCore(number, outbound, inbound)
         return channel
 
-    def _excess(self) -> Reason | None:
-        if len(self.active) < self._limits.max_channels:
+    def _is_ours(self, number: int) -> bool:
+        return number % 2 == self._next_ours % 2
+
+    def _excess(self, count: int) -> Reason | None:
+        if count < self._limits.max_channels:
             return None
         detail = f"the connection already has {len(self.active)} channels"
         return Reason("too_many_channels", detail, "Close some, or raise max_channels.")
@@ -128,6 +135,8 @@ class ChannelTable:
     def close(self, channel: ChannelCore, failure: Reason | None = None) -> None:
         """Discard unread input, and end the output: cleanly, unless there is a failure."""
         if channel.number not in self.active:
+            if self._outlasts_finish(channel.inbound.uncredited()):
+                channel.inbound.stop(CHANNEL_CLOSED)
             return channel.inbound.discard()
         # The end is queued first, but STOP is urgent and may overtake it.
         if failure:
@@ -151,8 +160,22 @@ class ChannelTable:
         self._events.append(channel.ready)
         if outbound.finished and channel.inbound.finished:
             del self.active[channel.number]
-            outbound.share_window(None)
+            self._ours -= self._is_ours(channel.number)
+            self._leave_shared_window(channel)
             self._events.append(ChannelFinished(channel.number))
+
+    def _leave_shared_window(self, channel: ChannelCore) -> None:
+        """A finished channel stays until the peer has read most of it, or says STOP."""
+        outbound = channel.outbound
+        is_held = outbound.shared and not outbound.stop_reason and len(self._unread) < _MAX_UNREAD
+        if is_held and self._outlasts_finish(outbound.unread()):
+            self._unread[channel.number] = channel
+        else:
+            outbound.share_window(None)
+
+    def _outlasts_finish(self, unread: int) -> bool:
+        """Both ends ask this, so that one says STOP whenever the other waits for it."""
+        return unread > frames.OWN_WINDOW and bool(self._limits.features & features.CALLS)
 
     def abandon(self, reason: Reason, *, clean: bool, discard: bool) -> None:
         """The connection has ended. With `discard`, what has arrived cannot be received either."""
@@ -167,6 +190,7 @@ class ChannelTable:
                 channel.inbound.discard()
             self._events += channel.ready, ChannelFinished(channel.number)
         self.active.clear()
+        self._unread.clear()
         self.lingering.clear()
         self._scheduler.clear()
 
@@ -292,16 +316,21 @@ class ChannelTable:
                 case _:
                     raise ProtocolError("the peer opened a malformed channel")
             return
-        ours = number % 2 == self._next_ours % 2
-        if kind == OPEN or not 0 < number < (self._next_ours if ours else self._next_theirs):
+        unused = self._next_ours if self._is_ours(number) else self._next_theirs
+        if kind == OPEN or not 0 < number < unused:
             raise ProtocolError(f"the peer used channel {number} out of turn")
         if kind == frames.ANNOUNCE:
             self._land_early(self._last_pushed(frames.unpack(payload)))
+        elif kind in (frames.CREDIT, frames.STOP) and (channel := self._unread.pop(number, None)):
+            self._on_frame(channel, kind, frames.unpack(payload), 0)
+            self._leave_shared_window(channel)
 
     def _on_open(self, number: int, name: str, priority: int) -> None:
-        refusal, most = self._excess(), self._limits.channel_backlog
-        if name.startswith(RESERVED):  # a layer waits for `max_channels`, and for nothing else
-            most = max(most, self._limits.max_channels)
+        count, most = len(self.active), self._limits.channel_backlog
+        if name.startswith(RESERVED):
+            # A layer waits for `max_channels` alone, and its OPEN may have crossed some of ours.
+            count, most = count - self._ours, max(most, self._limits.max_channels)
+        refusal = self._excess(count)
         if not refusal and self.backlog >= most:
             detail = f"the peer has {self.backlog} channels that it has not accepted"
             refusal = Reason("backlog_full", detail, "Accept them there, or raise channel_backlog.")

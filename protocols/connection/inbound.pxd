@@ -32,6 +32,7 @@ cdef class Inbound:
     cdef Incoming _borrower
 
     cdef long long _consumed(self)
+    cpdef long long uncredited(self)
     cpdef bint has_more(self)
     cdef bint _admit(self, long long cost)
     cpdef on_message(self, bytes data, int kind)

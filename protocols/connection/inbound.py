@@ -99,6 +99,10 @@ class Inbound:
         """The cost of all that has left the inbox."""
         return self._credit_due - self.until_credit
 
+    def uncredited(self) -> int:
+        """The cost of what has come, and has not been returned as credit."""
+        return self._window - self._allowance
+
     @property
     def finished(self) -> bool:
         return self.state is not _OPEN and not self._unfinished and not self._granted

@@ -5,7 +5,7 @@ from ..frames cimport blocks_of, cost_of
 from .rail cimport Rail, Retransmittable
 
 cdef object _OPEN
-cdef Py_ssize_t BATCH, MAX_INLINE, MAX_PARTS, OVERHEAD, _OWN_WINDOW, _WORTH_COPYING
+cdef Py_ssize_t BATCH, MAX_INLINE, MAX_PARTS, OVERHEAD, OWN_WINDOW, _WORTH_COPYING
 cdef long long PUSHED
 
 
@@ -67,6 +67,7 @@ cdef class Outbound:
     cdef long long _window, _max_inline, _max_size, _consumed, _wanted
     cdef long long _batch_cost, _framed, _framed_size, _taken, _final_acknowledged
 
+    cpdef long long unread(self)
     cpdef long long unsent_size(self)
     cpdef bint is_open(self)
     @cython.locals(first=_Queued)

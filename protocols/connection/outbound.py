@@ -24,6 +24,7 @@ from ..frames import (
     MIN_PIN,
     MIN_PULL,
     OVERHEAD,
+    OWN_WINDOW,
     PUSHED,
     blocks_of,
     cost_of,
@@ -39,7 +40,6 @@ _OPEN: Final = SendState.OPEN
 _LONG_PATH = 0.005  # a round trip that costs a large message more than a copy does
 _BACKLOG_BLOCKS = 16
 _UNIT_CHANNELS = 1 << 15  # how many a record's header can name
-_OWN_WINDOW = 256 << 10  # of a channel whose `SharedWindow` is full
 _WORTH_COPYING = 8 << 10  # a batch of larger messages is sent from their own memory
 
 
@@ -252,6 +252,10 @@ class Outbound:
         unsent += [grant.outgoing.number for grant in self.uncut if grant.outgoing]
         return min(self._taken, self.sent, *unsent)
 
+    def unread(self) -> int:
+        """The cost of what it has sent, and the peer has not returned as credit."""
+        return self._window - self.credit
+
     def unsent_size(self) -> int:
         """Of the frames that wait for a rail."""
         return self._framed_size + self._batch_cost
@@ -305,8 +309,8 @@ class Outbound:
         lacking = cost - self.credit
         if self.shared is None or self.shared.free > 0:
             return lacking
-        unread = self._window - self.credit
-        return max(lacking, min(unread, unread + cost - _OWN_WINDOW))
+        unread = self.unread()
+        return max(lacking, min(unread, unread + cost - OWN_WINDOW))
 
     def _spend(self, cost: int) -> None:
         self.credit -= cost
@@ -315,7 +319,7 @@ class Outbound:
 
     def share_window(self, shared: SharedWindow | None) -> None:
         """With None, it no longer counts there."""
-        unread = self._window - self.credit
+        unread = self.unread()
         if self.shared is not None:
             self.shared.free += unread
         if shared is not None:
@@ -428,7 +432,7 @@ class Outbound:
         if self._frames:
             first = self._frames[0]
             size = first.size if first.parts else sum(self._outgoing[first.framed - 1].sizes)
-            total += min(size * len(self._frames), self._window - self.credit)
+            total += min(size * len(self._frames), self.unread())
         return total
 
     def needs_own_segment(self) -> bool:
@@ -468,7 +472,7 @@ class Outbound:
     # From the peer
 
     def on_credit(self, consumed: int) -> None:
-        if not 0 <= consumed - self._consumed <= self._window - self.credit:
+        if not 0 <= consumed - self._consumed <= self.unread():
             raise ProtocolError("the peer returned credit that was never spent")
         self._spend(self._consumed - consumed)
         self._consumed = consumed

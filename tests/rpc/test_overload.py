@@ -9,6 +9,7 @@ import trio
 
 from messenger import rpc
 from messenger.protocols import features
+from messenger.protocols.connection import channels
 from messenger.rpc import _large
 
 from .. import support
@@ -340,6 +341,25 @@ async def test_a_burst_of_streams_and_large_calls_waits_for_channels(fabric, lim
         outer.cancel_scope.cancel()
 
 
+@simulated(networks=["tcp"], latency=0.001)
+async def test_so_do_bursts_from_both_ends_at_once(fabric):
+    async def use(client):
+        async with client.stream("count", 2) as items:
+            assert [item async for item in items] == [0, 1]
+        assert await client.call("blob", 70_000) == bytes(70_000)
+
+    async with connected(fabric, max_channels=24) as rig:
+        for connection in rig.ours, rig.theirs:
+            await rig.nursery.start(rpc.serve, connection, Sample().service)
+        async with (
+            rpc.open_client(rig.ours) as ours,
+            rpc.open_client(rig.theirs) as theirs,
+            trio.open_nursery() as nursery,
+        ):
+            for client in [ours, theirs] * 100:
+                nursery.start_soon(use, client)
+
+
 @simulated(networks=["tcp"], bandwidth=5e6)
 async def test_one_client_does_not_starve_another_on_its_connection(fabric):
     async def keep_calling():
@@ -473,6 +493,26 @@ async def test_unread_streams_share_a_limit_and_one_that_is_read_goes_on(fabric,
         await trio.sleep(1)
         for connection in rig.ours, rig.theirs:
             assert connection._core._channels.shared_window.free == 128 * MIB
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+@simulated(networks=["tcp"], bandwidth=1e11)
+async def test_a_stream_that_has_ended_counts_until_its_caller_leaves_it(
+    fabric, is_read, monkeypatch
+):
+    monkeypatch.setattr(channels, "_SHARED_WINDOW", 4 * MIB)
+    async with served(fabric, Sample().service, window=2 * MIB) as rig:
+        async with contextlib.AsyncExitStack() as stack:
+            streams = []
+            for _ in range(12):
+                opening = rig.client.stream("count", 10, 100_000)
+                streams.append(await stack.enter_async_context(opening))
+                await trio.sleep(0.1)
+            assert 4 * MIB < bytes_sent(rig.theirs) < 4 * MIB + 8 * 256 * KIB
+            for stream in streams if is_read else ():
+                assert [number async for number, _ in stream] == list(range(10))
+        await trio.sleep(1)
+        assert rig.theirs._core._channels.shared_window.free == 4 * MIB
 
 
 @simulated(networks=["tcp"])
