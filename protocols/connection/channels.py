@@ -165,7 +165,7 @@ class ChannelTable:
             self._events.append(ChannelFinished(channel.number))
 
     def _leave_shared_window(self, channel: ChannelCore) -> None:
-        """A finished channel stays until the peer has read most of it, or says STOP."""
+        """A finished channel stays until most of its credit is back, or the peer says STOP."""
         outbound = channel.outbound
         is_held = outbound.shared and not outbound.stop_reason and len(self._unread) < _MAX_UNREAD
         if is_held and self._outlasts_finish(outbound.unread()):
