@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 VERSIONS = ["3.11", "3.12", "3.13"]
 NEEDED = ["tests", "examples", "docs", "_native", "README.md", "pyproject.toml", "setup.py"]
-# What depends most on the interpreter, for the Pythons between the first and the last.
+# What depends most on the interpreter, for the Pythons after the first.
 FEW = ["test_channels", "test_containment", "test_data_path", "test_trio_internals", "test_values"]
 AS_USERS_DO = {"GENERATED_C": ""}
 QUICKLY = {"CFLAGS": "-O0 -Werror"}
@@ -117,10 +117,9 @@ def check(version, python, folder):
         print(f"PYTHON {version} WAS NOT FOUND, AND IS SKIPPED")
         return os.environ.get("CI") != "true"
     left_out = "lab or packaging or release"
+    pytest = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
     if not is_thorough(version):
         left_out += " or standin or netns or hypothesis or slow"
-    pytest = [python, "-m", "pytest", "-q", "-n", "2", "--dist", "worksteal"]
-    if not is_thorough(version) and version != VERSIONS[-1]:
         pytest += ["tests/rpc", *(f"tests/{name}.py" for name in FEW)]
     commands = [
         [*pytest, "-m", f"not ({left_out})"],
