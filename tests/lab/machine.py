@@ -110,10 +110,13 @@ class Host:
         self._jobs = {0: Job(self, 0, "the agent")}
         self._port, theirs = socket.socketpair()
         self._writing = threading.Lock()
+        # Without room for a second processor, QEMU drops the guest's memory barriers. A virtio
+        # queue can then miss a notification and stop for good.
         command = f"""qemu-system-x86_64 -nodefaults -display none -no-reboot -accel tcg
-            -cpu Westmere -m 2048 -kernel {install.kernel()} -initrd {install.CACHE}/initrd
+            -smp 1,maxcpus=2 -cpu Westmere -m 2048
+            -kernel {install.kernel()} -initrd {install.CACHE}/initrd
             -append 'console=ttyS0 quiet panic=-1 mitigations=off tsc=reliable cryptomgr.notests
-                net.ifnames=0 HOST={name}'
+                nr_cpus=1 net.ifnames=0 HOST={name}'
             -serial file:{self._console} -device virtio-rng-pci
             -virtfs local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap
             -virtfs local,path={folder},mount_tag=lab,security_model=none

@@ -7,7 +7,9 @@ import pytest
 from . import guest
 from .machine import JobError
 
-STATE = "ip -br addr; ip rule; ip route show table all; rdma link; nft list ruleset"
+# A link's flags, and not its operational state, which the kernel sets up to a second later.
+STATE = """{ ip -br addr; ip -br link; } | awk '{ $2 = ""; print }'
+    ip rule; ip route show table all; rdma link; nft list ruleset"""
 
 
 async def double():
@@ -55,3 +57,20 @@ def test_each_fabric_passes_packets_and_leaves_nothing_behind(lab):
     lab.sh("source_routing")
     lab.fabric("vlans", reuse=True)
     assert [sorted(state.splitlines()) for state in lab.sh(STATE)] == before
+
+
+def test_a_card_keeps_sending_when_packets_come_just_as_its_queue_empties(lab):
+    lab.fabric("vlans")
+    lab.b.sh("ip link set eth1 down")
+    # The gap that matters, in nanoseconds, depends on the machine.
+    lab.a.sh("""modprobe pktgen; cd /proc/net/pktgen; echo add_device eth1 > kpktgend_0
+        for line in 'count 0' 'pkt_size 64' 'dst 198.51.100.2' 'dst_mac 02:00:00:00:0b:01'; do
+            echo $line > eth1
+        done
+        for gap in 20000 25000; do
+            echo delay $gap > eth1
+            timeout 8 sh -c 'echo start > pgctrl' || true
+        done
+        cd /; rmmod pktgen""")
+    lab.b.sh("ip link set eth1 up")
+    assert "bytes from" in lab.a.sh("ping -c1 -w10 198.51.100.2", check=False)
