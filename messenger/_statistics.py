@@ -17,6 +17,8 @@ class Peer:
     name: str
     incarnation: int
     """Random for each `open_messenger`."""
+    verified: bool = False
+    """Whether a certificate has proved its name."""
 
 
 @final

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import trio
 
 from .._errors import ConfigError
 from .._runtime.runtime import Runtime
+from .._statistics import Peer
 from ..fabric.address import Address, is_loopback
 from ..protocols.errors import Reason
 from ..protocols.handshake import Refused
@@ -17,6 +21,7 @@ from ..transports.link import LinkError, StreamLink
 from .agreement import Agreement, Dialled
 from .handshake import LinkHandshake
 
+T = TypeVar("T")
 _WAITS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 
 
@@ -43,6 +48,24 @@ async def request_connection(
     runtime: Runtime, address: Address, name: str | None
 ) -> tuple[Agreement, LinkHandshake]:
     """Dial, authenticate and swap offers. Raises ConfigError, LinkError or ProtocolError."""
+    return await _with_handshake(runtime, address, partial(_request, runtime, address, name))
+
+
+async def identify(runtime: Runtime, address: Address) -> Peer:
+    """Who answers at an address. It makes no connection, and raises as `request_connection`."""
+
+    async def leave(handshake: LinkHandshake, keys: list[bytes]) -> Peer:
+        handshake.link.close()
+        return Peer(handshake.peer.name, handshake.peer.incarnation)
+
+    return await _with_handshake(runtime, address, leave)
+
+
+async def _with_handshake(
+    runtime: Runtime,
+    address: Address,
+    finish: Callable[[LinkHandshake, list[bytes]], Awaitable[T]],
+) -> T:
     if not runtime.settings.may_leave_loopback and not all(
         map(is_loopback, await runtime.platform.resolve(address.host))
     ):
@@ -52,7 +75,9 @@ async def request_connection(
     while True:
         link = await dial(runtime, address)
         try:
-            return await _request(runtime, address, name, link, choices[0])
+            handshake = LinkHandshake(runtime, link, choices[0])
+            await handshake.begin()  # first, since a crowded listener drops a link that is silent
+            return await finish(handshake, choices[0])
         except BaseException as error:
             link.close()
             code = error.reason.code if isinstance(error, Refused) else None
@@ -65,10 +90,14 @@ async def request_connection(
 
 
 async def _request(
-    runtime: Runtime, address: Address, name: str | None, link: StreamLink, keys: list[bytes]
+    runtime: Runtime,
+    address: Address,
+    name: str | None,
+    handshake: LinkHandshake,
+    keys: list[bytes],
 ) -> tuple[Agreement, LinkHandshake]:
-    handshake = LinkHandshake(runtime, link, keys)
-    await handshake.begin()  # first, since a crowded listener drops a link that is silent
+    link = handshake.link
+    assert isinstance(link, StreamLink)
     if name is not None and handshake.peer.name != name:
         detail = f"{address} is {handshake.peer.name!r}, not {name!r}"
         raise Refused(Reason("wrong_peer", detail, "Check the address, or the name."))
