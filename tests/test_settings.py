@@ -170,7 +170,7 @@ def test_arguments_override_variables_which_override_the_file(write, monkeypatch
     monkeypatch.setenv("MESSENGER_RDMA", "")
     settings = load("osd.0", None, {"heartbeat": 7, "listen": None, "rails": None}).settings
     assert (settings.rdma, settings.window, settings.heartbeat) == ("off", 8 << 20, 7)
-    assert (settings.listen, len(settings.rails)) == (None, 2)
+    assert (settings.listen, len(settings.rails)) == ((), 2)
     assert resolve({}) == Settings()
 
 

@@ -33,8 +33,8 @@ PAGES = {
     "messenger.testing.strategies": "testing.md",
 }
 MEMBERS = {
-    messenger.Messenger: """accept address allocate connect drain incarnation name rail_events
-        register restore statistics""",
+    messenger.Messenger: """accept address addresses allocate connect drain incarnation name
+        rail_events register restore statistics""",
     messenger.Connection: """accept_channel aclose open_channel peer rail_events share
         statistics wait_closed""",
     messenger.Region: "close size",

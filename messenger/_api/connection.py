@@ -72,6 +72,7 @@ class Connection(trio.abc.AsyncResource):
         self._on_channel_finished: dict[int, Callable[[], None]] = {}
         self._openers: dict[int, WaitQueue] = {}  # by how many channels they leave to others
         self._refusals: dict[str, tuple[str, Reason]] = {}  # by layer: a name, and why
+        self._on_first_layer: Callable[[Connection, str], None] | None = None
         self._closers = WaitQueue()
         self._close_interrupted = False
 
@@ -213,6 +214,15 @@ class Connection(trio.abc.AsyncResource):
             channel._close(reason)
         else:
             backlog.send_nowait(channel)
+            if layer and self._on_first_layer:
+                self._call_on_first_layer(self._on_first_layer)
+
+    def _call_on_first_layer(self, callback: Callable[[Connection, str], None]) -> None:
+        """Name the layer of the first reserved channel that the peer has opened, or opens."""
+        layer = next(filter(None, self._backlogs), None)
+        self._on_first_layer = None if layer else callback
+        if layer:
+            callback(self, layer)
 
     def _accept_waiting(self, layer: str) -> Iterator[Channel]:
         queue = self._backlog(layer)[1]

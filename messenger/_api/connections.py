@@ -18,12 +18,12 @@ from .._paths.driver import PathDriver
 from .._runtime.runtime import Runtime
 from .._runtime.waiting import WaitQueue
 from ..fabric.address import Address
-from ..fabric.offer import check_selectors
 from ..protocols.errors import ProtocolError, Reason
 from ..protocols.handshake import Refused
 from ..protocols.requests import FIRST_RAIL, ID_SIZE
 from ..transports.link import LinkError
 from .connection import Connection
+from .layer_router import LayerRouter
 
 _ACCEPT_PAUSE = 0.5  # a program that has not called `accept` for this long has stopped accepting
 _HUNG_UP_REMEDY = "Check that a messenger listens on that port. If one does, see its log."
@@ -49,6 +49,7 @@ class ConnectionTable:
         self._acceptors = WaitQueue()
         self._accepted_at = -math.inf
         self._waiting_for_room = trio.lowlevel.ParkingLot()
+        self.router = LayerRouter(runtime)
 
     def __iter__(self) -> Iterator[Connection]:
         """Those that there are now, some of which may end meanwhile."""
@@ -57,6 +58,7 @@ class ConnectionTable:
     def close(self) -> None:
         self.closed = True
         self._acceptors.wake()
+        self.router.close()
         self._waiting_for_room.unpark_all()
         for scope in self._dialling:
             scope.cancel()
@@ -77,6 +79,7 @@ class ConnectionTable:
         if key := self._all.get(connection):
             self._accepted.pop(key, None)
         self._all.pop(connection, None)
+        self.router.on_ended(connection)
         if connection in self._coming_up:
             self._coming_up.remove(connection)
             self._waiting_for_room.unpark()
@@ -91,7 +94,7 @@ class ConnectionTable:
     # Dialling
 
     async def connect(self, address: Address, name: str | None) -> Connection:
-        runtime, monitor = self._runtime, self._runtime.monitor
+        runtime = self._runtime
         if refusal := self._check_count(len(self._handshaking)):
             raise ConnectError(refusal)
         with trio.CancelScope() as scope:
@@ -99,9 +102,7 @@ class ConnectionTable:
                 self._dialling[scope] = None
                 self._handshaking.add(scope)
                 if address.selectors:
-                    await monitor.start()
-                    rdma = "off" if runtime.settings.rdma == "off" else "prefer"
-                    monitor.warn(*check_selectors(monitor.inventory, address.selectors, rdma=rdma))
+                    await runtime.monitor.check(address.selectors)
                 return await self._dial(address, name, scope)
             except (LinkError, Refused) as error:
                 reason = error.reason
@@ -168,7 +169,8 @@ class ConnectionTable:
         while not self.closed:
             if len(self._coming_up) + len(self._arrivals) < backlog:
                 return self._check_count()
-            active_at = trio.current_time() if self._acceptors.first else self._accepted_at
+            is_accepting = self._acceptors.first or self.router.is_in_use()
+            active_at = trio.current_time() if is_accepting else self._accepted_at
             if trio.current_time() >= active_at + _ACCEPT_PAUSE:
                 detail = f"{name} has {backlog} connections that it has not accepted"
                 return Reason("backlog_full", detail, "Accept them there, or raise backlog.")
@@ -192,6 +194,15 @@ class ConnectionTable:
             self._coming_up.remove(connection)
             self._arrivals.append(connection)
             self._acceptors.wake()
+            self.route_arrivals()
+
+    def route_arrivals(self) -> None:
+        """While any layer serves, the layers take every connection."""
+        while self._arrivals and self.router.is_in_use():
+            self.router.add(connection := self._arrivals.popleft())
+            if connection not in self._all:
+                self.router.on_ended(connection)
+            self._waiting_for_room.unpark()
 
     def find(self, connection: bytes) -> PathDriver | None:
         found = self._accepted.get(connection)

@@ -7,7 +7,8 @@ choosing its channel, send without waiting, and close without waiting.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,7 +19,8 @@ from .._config.units import size as parse_size
 from .._driver.codec import Codec
 from .._driver.copying import snapshot
 from .._driver.views import as_bytes, is_frozen, release, size_of
-from .._errors import ChannelBroken
+from .._errors import ChannelBroken, ConfigError
+from .._paths import dialler
 from .._runtime.counters import ByteCounts
 from .._runtime.interrupts import protected, protected_context, run_protected
 from .._runtime.meters import BUCKETS, OTHER, CallMeters, MeterTable, MethodMeter, RunningCall
@@ -26,9 +28,12 @@ from .._runtime.primitives import Clock
 from .._runtime.tasks import open_background
 from .._runtime.trio_internals import CurrentTask, Sleep, end_sleep, trio_clock
 from .._runtime.waiting import WaitQueue
+from .._statistics import Peer
 from ..fabric.address import parse_address
-from ..protocols.errors import MessengerError, Reason
+from ..fabric.selectors import Selector, parse_rails
+from ..protocols.errors import MessengerError, ProtocolError, Reason
 from ..protocols.frames import RESERVED
+from ..transports.link import LinkError
 from .channel import ABANDONED, Channel
 from .connection import Connection
 from .layer_channel import Encoded, LayerChannel
@@ -58,13 +63,16 @@ __all__ = [
     "Region",
     "RemoteRegion",
     "RunningCall",
+    "Selector",
     "Sleep",
     "WaitQueue",
     "abort",
+    "accepting",
     "call_later",
     "call_meters",
     "chance",
     "check_address",
+    "check_rails",
     "check_share",
     "close_soon",
     "connect_timeout",
@@ -73,20 +81,24 @@ __all__ = [
     "end_sleep",
     "fail",
     "has_hung_up",
+    "identify",
     "is_connected",
     "is_frozen",
     "is_open",
     "is_refused",
     "max_message_size",
     "open_background",
+    "parse_rails",
     "parse_size",
     "ping",
     "protected",
     "protected_context",
+    "rails_of",
     "refuse",
     "release",
     "resolve",
     "run_protected",
+    "set_rails",
     "silence",
     "size_of",
     "trio_clock",
@@ -95,6 +107,7 @@ __all__ = [
 
 FAILURES = (MessengerError, trio.EndOfChannel)
 """All that a peer, or the end of a connection, can make a channel raise."""
+_CLOSE_TIME = 1.0
 
 
 class Encoder:
@@ -123,6 +136,47 @@ class Encoder:
     async def checkpoint(self) -> None:
         """Check for cancellation, and yield only as often as a channel does."""
         await self._slice.checkpoint()
+
+
+@contextmanager
+def accepting(
+    messenger: Messenger, layer: str
+) -> Iterator[Callable[[], Awaitable[Connection | None]]]:
+    """Gives a function that waits for the next connection to open one of that layer's channels.
+
+    It returns None once the messenger closes. The last layer to leave closes those that are left.
+    """
+    table = messenger._connections
+    table.router.add_server(layer)
+    try:
+        table.route_arrivals()
+        yield partial(table.router.accept, layer)
+    finally:
+        for connection in table.router.remove_server(layer):
+            close_soon(connection, _CLOSE_TIME)
+
+
+async def identify(messenger: Messenger, address: str) -> Peer | None:
+    """Who answers at an address, if anyone does. It makes no connection, and has no timeout."""
+    try:
+        return await dialler.identify(messenger._runtime, parse_address(address))
+    except (ConfigError, LinkError, ProtocolError):
+        return None
+
+
+def set_rails(messenger: Messenger, choose: Callable[[str], tuple[Selector, ...]]) -> None:
+    """Narrow the rails of new connections by the peer's name, in place of an address's query."""
+    messenger._runtime.rails_for = choose
+
+
+async def check_rails(messenger: Messenger, selectors: tuple[Selector, ...]) -> None:
+    """Raise `ConfigError` unless they can work on this host."""
+    await messenger._runtime.monitor.check(selectors)
+
+
+def rails_of(connection: Connection) -> tuple[Selector, ...]:
+    """What narrows the rails of a connection that was accepted."""
+    return connection._paths.accepted_rails()
 
 
 def fail(connection: Connection, error: Exception) -> ChannelBroken:

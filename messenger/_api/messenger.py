@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack
+from contextlib import AbstractAsyncContextManager, ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack, final
 
@@ -26,6 +27,7 @@ from ..fabric.address import Address, is_loopback, parse_address
 from ..fabric.inventory import Inventory
 from ..fabric.offer import check_selectors
 from ..fabric.routing import RouteChanges
+from ..transports.link import LinkListener
 from .connection import Connection, check_name
 from .connections import ConnectionTable
 from .memory import Buffer, Region
@@ -84,7 +86,8 @@ class Messenger:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._connections = ConnectionTable(runtime)
-        self._acceptor: Acceptor | None = None
+        self._acceptors: list[Acceptor] = []
+        self._addresses: tuple[str, ...] = ()
         self._address: str | None = None
         runtime.monitor.link_lost = self._on_link_lost
         runtime.monitor.changed = self._on_host_changed
@@ -100,35 +103,52 @@ class Messenger:
 
     @property
     def address(self) -> str | Any:
-        """Where it listens, as bound: "host:port". None if it only dials."""
+        """The "host:port" to give peers: `advertise`, or else the first of `addresses`, or None."""
         return self._address
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Where it listens, as bound, in the order of `listen`."""
+        return self._addresses
 
     def __repr__(self) -> str:
         return f"<messenger.Messenger {self.name!r} at {self._address}>"
 
     async def _start(self) -> None:
         runtime, settings = self._runtime, self._runtime.settings
-        monitor, listen = runtime.monitor, settings.listen
-        beyond_loopback = trusting = settings.may_leave_loopback
-        if listen:
-            beyond_loopback = not all(map(is_loopback, await runtime.platform.resolve(listen.host)))
-            if beyond_loopback and not trusting:
-                raise need_secret(f"listening on {listen}")
-        selectors = settings.rails + (listen.selectors if listen else ())
+        monitor, selectors = runtime.monitor, settings.rails
+        beyond_loopback = settings.may_leave_loopback and not settings.listen
+        for listen in settings.listen:
+            selectors += listen.selectors
+            if not all(map(is_loopback, await runtime.platform.resolve(listen.host))):
+                beyond_loopback = True
+                if not settings.may_leave_loopback:
+                    raise need_secret(f"listening on {listen}")
         if beyond_loopback or selectors or settings.rdma == "require":
             await monitor.start()
             monitor.warn(*check_selectors(monitor.inventory, selectors, rdma=settings.rdma))
-        if listen:
-            try:
-                listener = await runtime.platform.dialled.listen(listen.host, listen.port)
-            except (OSError, UnicodeError) as error:
-                cure = "Choose a free port, and an address that this host has."
-                raise ConfigError(f"cannot listen on {listen}: {error}. {cure}") from error
-            if not (trusting or is_loopback(listener.address[0])):  # a name may resolve anew
-                listener.close()
-                raise need_secret(f"listening on {listen}")
-            self._acceptor = Acceptor(runtime, listener, listen, self._connections)
-            self._address = str(Address(*listener.address))
+        # All are bound before any accepts, or one might take another's address for its rails.
+        with ExitStack() as undo:
+            sockets = [undo.enter_context(closing(await self._bind(a))) for a in settings.listen]
+            undo.pop_all()
+        for socket, listen in zip(sockets, settings.listen, strict=True):
+            self._acceptors.append(Acceptor(runtime, socket, listen, self._connections))
+        self._addresses = tuple(str(Address(*socket.address)) for socket in sockets)
+        if sockets:
+            told = settings.advertise or Address(*sockets[0].address)
+            self._address = replace(told, port=told.port or sockets[0].address[1]).url
+
+    async def _bind(self, listen: Address) -> LinkListener:
+        try:
+            socket = await self._runtime.platform.dialled.listen(listen.host, listen.port)
+        except (OSError, UnicodeError) as error:
+            cure = "Choose a free port, and an address that this host has."
+            raise ConfigError(f"cannot listen on {listen}: {error}. {cure}") from error
+        # A name may resolve anew.
+        if not (self._runtime.settings.may_leave_loopback or is_loopback(socket.address[0])):
+            socket.close()
+            raise need_secret(f"listening on {listen}")
+        return socket
 
     async def connect(self, address: str, *, name: str | None = None) -> Connection:
         """Make a new connection, or raise `ConnectError`. With `name`, refuse any other peer."""
@@ -139,7 +159,7 @@ class Messenger:
     async def accept(self) -> Connection:
         """The next connection that a peer has made."""
         self._connections.check_open()
-        if self._acceptor is None:
+        if not self._acceptors:
             raise ConfigError(f"{self.name!r} only dials. To accept, open it with listen=.")
         return await self._connections.accept()
 
@@ -228,8 +248,8 @@ class Messenger:
 
     async def _abort(self, why: str) -> None:
         self._connections.close()
-        if self._acceptor:
-            self._acceptor.close()
+        for acceptor in self._acceptors:
+            acceptor.close()
         for connection in self._connections:
             connection._driver.abort(why)
         await self._runtime.aclose()

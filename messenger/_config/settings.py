@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,7 +22,8 @@ StrPath = str | os.PathLike[str]
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    listen: Address | None = None
+    listen: tuple[Address, ...] = ()
+    advertise: Address | None = None
     rails: tuple[Selector, ...] = ()
     rdma: Literal["prefer", "require", "off"] = "prefer"
     fallback: Literal["any", "rails"] = "any"
@@ -64,7 +66,8 @@ class Settings:
 class Options(TypedDict, total=False):
     """The keywords of `open_messenger`. Sizes and times may be text, such as "16MiB" or "500ms"."""
 
-    listen: str | None
+    listen: str | Sequence[str] | None
+    advertise: str | None
     rails: str | Sequence[str] | None
     rdma: Literal["prefer", "require", "off"]
     fallback: Literal["any", "rails"]
@@ -101,10 +104,21 @@ class Options(TypedDict, total=False):
     status_dir: StrPath | None
 
 
-def _listen(value: Any) -> Address | None:
+def _listen(value: Any) -> tuple[Address, ...]:
     if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
-        return None
-    return parse_address(value, listening=True)
+        return ()
+    if isinstance(value, str):  # a query has commas and semicolons of its own
+        value = re.split(r"[\s,;]+(?=msgr://)" if "?" in value else r"\s*[,;]\s*(?=\S)", value)
+    elif not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
+        value = [value]
+    return tuple(parse_address(each, listening=True) for each in value)
+
+
+def _advertise(value: Any) -> Address:
+    address = parse_address(value, listening=True)
+    if address.is_wildcard:
+        raise ValueError("is no address that a peer can dial. Give one, as HOST:PORT")
+    return address
 
 
 def _rails(value: object) -> tuple[Selector, ...]:
@@ -130,6 +144,7 @@ def _secret_files(value: object) -> tuple[Path, ...]:
 _DAY = 86400.0
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "listen": _listen,
+    "advertise": _advertise,
     "rails": _rails,
     "rdma": partial(choice, among=("prefer", "require", "off")),
     "fallback": partial(choice, among=("any", "rails")),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 from .._runtime.runtime import Runtime
@@ -61,18 +62,19 @@ class Acceptor:
     async def _connect(self, handshake: LinkHandshake, request: ConnectRequest) -> None:
         runtime, link = self._runtime, handshake.link
         assert isinstance(link, StreamLink)
+        narrow = runtime.rails_for(handshake.peer.name)
+        side = Accepted(partial(self._listener.make_offer, narrow), narrow)
         if loopback := is_loopback(link.local[0]):
             ours, ports = await runtime.monitor.loopback_offer(), dict[str, int]()
         else:
             await runtime.monitor.start()
-            ours, ports = await self._listener.make_offer()
+            ours, ports = await side.make_offer()
             ours = fit(ours, request.offer)
         if refusal := await self._connections.wait_for_room():
             raise handshake.state.refuse(refusal)
         handshake.check_waiting()  # or it would hold its place until reconnect_timeout
         ours = runtime.monitor.fit_routes(ours, request.offer)
         terms, ticket = runtime.hello.agree(handshake.peer), runtime.platform.random(TICKET_SIZE)
-        side = Accepted(self._listener.make_offer)
         agreement = Agreement(terms, ticket, (ours, request.offer), loopback, side)
         with self._connections.admit(agreement) as paths:
             await handshake.send(ConnectAnswer(ticket, ours, ports).to_wire())

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ..fabric.address import Address
+from ..fabric.selectors import Selector
 from ..protocols.handshake import Hello
 from ..protocols.offer import Offer
 from ..protocols.paths import Contact
@@ -28,6 +29,8 @@ class Accepted:
     """What a listener needs in order to offer again."""
 
     make_offer: Callable[[], Awaitable[tuple[Offer, dict[str, int]]]]
+    narrow: tuple[Selector, ...]
+    """What was asked for this peer in particular."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,6 +101,8 @@ async def _request(
     if name is not None and handshake.peer.name != name:
         detail = f"{address} is {handshake.peer.name!r}, not {name!r}"
         raise Refused(Reason("wrong_peer", detail, "Check the address, or the name."))
+    if narrow := runtime.rails_for(handshake.peer.name):
+        address = replace(address, selectors=narrow)
     if loopback := is_loopback(link.remote[0]):
         ours = await runtime.monitor.loopback_offer()
     else:

@@ -14,6 +14,7 @@ from ..fabric.inventory import Inventory
 from ..fabric.overflow import fit
 from ..fabric.pairing import rank
 from ..fabric.routing import RouteChanges
+from ..fabric.selectors import Selector
 from ..protocols import features
 from ..protocols.connection import Busy, ConnectionState, ControlReceived, Ended, RailDropped
 from ..protocols.control import NewOffer
@@ -121,6 +122,10 @@ class PathDriver:
         if causes:
             detail += f": {causes[0].detail}"
         return Reason("no_rail", detail, "Check rails= at both ends, or allow fallback='any'.")
+
+    def accepted_rails(self) -> tuple[Selector, ...]:
+        assert isinstance(self._agreement.side, Accepted)
+        return self._agreement.side.narrow
 
     def tried_paths(self) -> list[Path]:
         return [entry.path for entry in self._machine.table]

@@ -12,6 +12,7 @@ import trio
 from .._log import log
 from .._runtime.runtime import Runtime
 from ..fabric.address import Address
+from ..fabric.selectors import Selector
 from ..protocols.errors import NO_MEMORY, ProtocolError, Reason
 from ..protocols.handshake import Refused, refusal
 from ..protocols.offer import Offer
@@ -46,6 +47,7 @@ class Listener:
         self._runtime, self._main, self._narrow = runtime, main, address.selectors
         self._answer = answer
         self._extra: dict[str, LinkListener] = {}
+        self._offered: dict[tuple[Selector, ...], set[str]] = {}
         self._opening: trio.Event | None = None
         self._handshakes: dict[StreamLink, _Attempt] = {}  # oldest first
         self._polls = 0  # for room, since a peer last authenticated
@@ -64,23 +66,27 @@ class Listener:
         self._scopes.pop(socket).cancel()
         socket.close()
 
-    async def make_offer(self) -> tuple[Offer, dict[str, int]]:
-        """Make our offer, listen on its dialable addresses, and give the port at each."""
+    async def make_offer(self, narrow: tuple[Selector, ...]) -> tuple[Offer, dict[str, int]]:
+        """Make our offer, listen on its dialable addresses, and give the port at each.
+
+        `narrow` takes the place of the listening address's own selectors.
+        """
         while self._opening is not None:  # a lock would let one through in each pass
             await self._opening.wait()
         self._opening = opened = trio.Event()
         try:
-            return await self._open_offer()
+            return await self._open_offer(narrow or self._narrow)
         finally:
             self._opening = None
             opened.set()
 
-    async def _open_offer(self) -> tuple[Offer, dict[str, int]]:
+    async def _open_offer(self, narrow: tuple[Selector, ...]) -> tuple[Offer, dict[str, int]]:
         (host, port), traits = self._main.address, self._runtime.traits
         bound = None if host in ("0.0.0.0", "::") else host
-        offer = self._runtime.monitor.offer(bound, self._narrow)
+        offer = self._runtime.monitor.offer(bound, narrow)
         ends = {e.address: e for e in offer.endpoints if not traits[e.transport].negotiated}
-        for address in self._extra.keys() - ends.keys():
+        self._offered[narrow] = set(ends)
+        for address in set(self._extra).difference(*self._offered.values()):
             self._close(self._extra.pop(address))
         ports = {}
         for address, end in ends.items():

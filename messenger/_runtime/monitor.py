@@ -14,7 +14,7 @@ from .._log import log
 from ..fabric import routing
 from ..fabric.forwarding import KernelLookup
 from ..fabric.inventory import Interface, Inventory
-from ..fabric.offer import addressed_ports, loopback_reason, make_offer
+from ..fabric.offer import addressed_ports, check_selectors, loopback_reason, make_offer
 from ..fabric.routing import RouteChanges
 from ..fabric.selectors import Selector
 from ..protocols.errors import Reason
@@ -71,6 +71,11 @@ class HostMonitor:
             self._nursery.start_soon(self._run)
         if not self._ready.is_set():
             await self._ready.wait()
+
+    async def check(self, narrow: tuple[Selector, ...]) -> None:
+        """Raise `ConfigError` for selectors that match nothing here, or give their warnings."""
+        await self.start()
+        self.warn(*check_selectors(self.inventory, narrow, rdma="prefer" if self._rdma else "off"))
 
     def suspect(self, lost: int | None = None) -> None:
         """Something has changed: perhaps the interface with this index was lost."""

@@ -9,6 +9,7 @@ import trio
 
 from .._config.settings import Settings
 from .._log import Repeats
+from ..fabric.selectors import Selector
 from ..protocols import features
 from ..protocols.handshake import Hello, key_of
 from ..protocols.paths import PathMemory
@@ -80,6 +81,8 @@ class Runtime:
         """Of the rails that have gone."""
         self.calls = CallMeters()
         self.drained: frozenset[str] = frozenset()
+        self.rails_for: Callable[[str], tuple[Selector, ...]] = lambda name: ()
+        """What narrows the rails to the peer of that name, if anything does."""
         self.events = Broadcast()
         self.repeats = Repeats()
         self.start_soon(self.deferred.run)

@@ -59,10 +59,12 @@ def _value(loaded: Configuration, key: str) -> Any:
         case "secret":
             files = [f"(hidden, in {path})" for path in loaded.secret_files]
             return files or ["(hidden)"] * len(value)
-        case "listen" if value and value.selectors:
-            return f"msgr://{value}?{';'.join(map(str, value.selectors))}"
+        case "listen" if len(value) > 1:
+            return [address.url for address in value]
         case "listen":
-            return value and str(value)
+            return value[0].url if value else None
+        case "advertise":
+            return value and value.url
         case "rails":
             return [str(selector) for selector in value]
         case "status_dir":

@@ -60,7 +60,7 @@ def serve(
     log_as_daemon(log_level)
     name = socket.gethostname() if name is None else name
     settings = flags.settings(name, **({} if listen is None else {"listen": listen}))
-    if settings.listen is None:
+    if not settings.listen:
         raise click.UsageError("Give --listen ADDRESS, such as --listen 127.0.0.1:6800.")
     run(_serve, name, settings, until_eof, as_json)
 

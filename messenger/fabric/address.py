@@ -21,6 +21,17 @@ class Address:
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    @property
+    def url(self) -> str:
+        """As `str`, but with any selectors."""
+        return (
+            f"msgr://{self}?{';'.join(map(str, self.selectors))}" if self.selectors else str(self)
+        )
+
 
 def parse_address(text: str, *, listening: bool = False) -> Address:
     """Parse an address. A listener may give port 0, and `*` or nothing for every IPv4 address."""

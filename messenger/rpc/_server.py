@@ -11,6 +11,7 @@ from .._api.layer import (
     Connection,
     Messenger,
     abort,
+    accepting,
     call_meters,
     close_soon,
     fail,
@@ -43,7 +44,7 @@ async def serve(
 ) -> None:
     """Answer calls until cancelled or shut down, or until `source` has closed.
 
-    Given a messenger, this accepts its connections, and closes them when it stops. Each connection
+    Given a messenger, this takes its RPC connections, and closes them when it stops. Each of them
     runs at most `max_concurrency` calls at once, and as many streams. `max_memory` bounds the large
     arguments that it holds, and likewise the large results. With `hide_errors`, a caller learns
     nothing of an exception unless it is an `Error`. `nursery.start` gives its `Server`.
@@ -115,8 +116,9 @@ class ServerTask:
                     if isinstance(self._source, Connection):
                         self._add(self._source, nursery, workers)
                     else:
-                        async for connection in self._source:
-                            self._add(connection, nursery, workers)
+                        with accepting(self._source, "rpc") as accept:
+                            while connection := await accept():
+                                self._add(connection, nursery, workers)
                     self._is_accepting = False
                     self._stop_if_idle()
         finally:
