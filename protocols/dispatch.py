@@ -1,4 +1,4 @@
-"""What two dispatchers tell each other, and what each remembers. docs/dispatch.md has the exchange.
+"""What two dispatchers tell each other, and what each remembers. docs/wire-protocol.md has more.
 
 A session outlives connections. Each end names its half with a cookie, and takes a new one whenever
 it has forgotten the other, so a changed cookie always means a reset. A message keeps its number
@@ -7,26 +7,41 @@ and is held until the peer has taken it; the peer skips numbers that it has alre
 
 from __future__ import annotations
 
+import heapq
+import math
 import struct
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
-from .errors import ProtocolError
+from . import features
+from .errors import ProtocolError, printable
 from .frames import OVERHEAD
 
-CHANNELS: Final = (
+_CHANNELS = (
     ("messenger.dispatch.control", 2),
     ("messenger.dispatch.normal", 0),
     ("messenger.dispatch.urgent", 1),
+    ("messenger.dispatch.reply", 0),
+    ("messenger.dispatch.urgent-reply", 1),
 )
-"""With their priorities, in the order in which the dialler opens them."""
 NORMAL: Final = 0
 URGENT: Final = 1
+REPLY: Final = 2
+"""Added to either lane, for its replies."""
+LANE_COUNT: Final = 4
 
 HELLO: Final = 1
 WELCOME: Final = 2
 WAIT: Final = 3
+MAX_HOPS: Final = 256
 _GREETING = struct.Struct("<BQQ?")
-TAKEN = struct.Struct("<QQ")  # for each lane, the number of the next message that is wanted
+
+
+def channels_for(agreed: int) -> tuple[tuple[str, int], ...]:
+    """Their names and priorities under these features, in the order that the dialler opens them."""
+    return _CHANNELS if agreed & features.REPLIES else _CHANNELS[: 1 + REPLY]
 
 
 class Greeting(NamedTuple):
@@ -47,10 +62,68 @@ class Greeting(NamedTuple):
         return cls(*_GREETING.unpack_from(message))
 
 
-def parse_taken(message: object) -> tuple[int, ...]:
-    if type(message) is not bytes or len(message) < TAKEN.size:
-        raise ProtocolError("the peer sent a malformed acknowledgement")
-    return TAKEN.unpack_from(message)
+class Taken(NamedTuple):
+    """An acknowledgement."""
+
+    numbers: Sequence[int]
+    """For each lane, that of the next message that is wanted."""
+
+    def to_wire(self) -> bytes:
+        return struct.pack(f"<{len(self.numbers)}Q", *self.numbers)
+
+
+class Profile(NamedTuple):
+    """What a dispatcher says of itself."""
+
+    versions: dict[int, int]
+    """Of each message type that it handles."""
+    address: str | None
+
+    def to_wire(self) -> tuple[object, ...]:
+        return "profile", self.versions, self.address
+
+
+class Hop(NamedTuple):
+    """A queue that a `WaitProbe` has passed."""
+
+    queue: tuple[int, int, int]
+    """Its owner's incarnation, its number there, and how much of it had been taken."""
+    text: str
+    """Who waits for it."""
+
+
+class WaitProbe(NamedTuple):
+    """Says that a handler waits for the receiver to take from a lane, and who waits for that."""
+
+    lane: int
+    hops: list[Hop]
+    """The last is that lane's queue."""
+
+    def to_wire(self) -> tuple[object, ...]:
+        return "waiting", self.lane, [(*hop.queue, hop.text) for hop in self.hops]
+
+
+def parse_control(message: object, lanes: int) -> Taken | Profile | WaitProbe | None:
+    """Anything on the control channel but a greeting. None if it is from a later release."""
+    match message:
+        case bytes() if len(message) >= 8 * lanes:
+            return Taken(struct.unpack_from(f"<{lanes}Q", message))
+        case ["profile", dict(versions), str() | None as address, *_] if all(
+            type(each) is int for item in versions.items() for each in item
+        ):
+            return Profile(versions, address and printable(address))
+        case ["waiting", int(lane), list(hops), *_] if 0 <= lane < lanes and hops:
+            return WaitProbe(lane, [_parse_hop(hop) for hop in hops[-MAX_HOPS:]])
+        case [str(verb), *_] if verb not in ("profile", "waiting"):
+            return None
+    raise ProtocolError("the peer sent a malformed control message")
+
+
+def _parse_hop(hop: object) -> Hop:
+    match hop:
+        case [int(incarnation), int(queue), int(taken), str(text), *_]:
+            return Hop((incarnation, queue, taken), printable(text))
+    raise ProtocolError("the peer sent a malformed control message")
 
 
 def parse_message(message: object) -> tuple[int, int, int, dict[Any, Any]]:
@@ -60,31 +133,105 @@ def parse_message(message: object) -> tuple[int, int, int, dict[Any, Any]]:
     raise ProtocolError("a message is a list of its type, two versions and its fields")
 
 
-def cost_of(parts: list[memoryview]) -> int:
-    return sum(map(len, parts)) + 4 * OVERHEAD  # a list and a view take more than `bytes` does
+@dataclass(slots=True)
+class Envelope:
+    """An encoded message, until the peer has taken it."""
+
+    parts: list[memoryview]
+    size: int
+    deadline: float = math.inf
+    """It is dropped unless it has left by then."""
+    epoch: int | None = None
+    """For a reply, the `Backlog.epoch` in which its request came."""
+    position: int | None = None
+    """Its place among the messages of the channel that has it now."""
+    has_left: bool = False
+    """Whether a former connection may have brought it to the peer."""
+
+    @property
+    def cost(self) -> int:
+        return self.size + 4 * OVERHEAD  # a list and a view take more than `bytes` does
 
 
 class Backlog:
-    """The encoded messages of one lane that the peer has not yet taken."""
+    """The messages of one lane that the peer has not yet taken, by number."""
 
     def __init__(self) -> None:
-        self.messages: dict[int, list[memoryview]] = {}
-        self.first = self.end = 0
-        self.transmitted = 0
-        """Those before this have been given to some connection."""
-        self.cost = 0
+        self.messages: OrderedDict[int, Envelope] = OrderedDict()
+        self.end = self.cost = 0
+        self.taken = 0
+        """What the peer last acknowledged."""
+        self.epoch = 0
+        """How often the peer has forgotten us."""
+        self._written = 0  # the highest number that the peer may have heard of
+        self._deadlines: list[tuple[float, int]] = []  # a heap, with some that have gone
 
-    def append(self, parts: list[memoryview]) -> None:
-        self.messages[self.end] = parts
+    @property
+    def first(self) -> int:
+        return next(iter(self.messages), self.end)
+
+    def append(self, envelope: Envelope) -> None:
+        self.messages[self.end] = envelope
+        if envelope.deadline < math.inf:
+            if len(self._deadlines) > 2 * len(self.messages) + 16:
+                self._deadlines = sorted(e for e in self._deadlines if e[1] in self.messages)
+            heapq.heappush(self._deadlines, (envelope.deadline, self.end))
         self.end += 1
-        self.cost += cost_of(parts)
+        self.cost += envelope.cost
+
+    def next_from(self, number: int) -> int | None:
+        """The first that is here, of this number and the later ones."""
+        if number not in self.messages:
+            number = max(number, self.first)
+        while number < self.end and number not in self.messages:
+            number += 1
+        return number if number < self.end else None
+
+    def on_writing(self, number: int, position: int) -> None:
+        self._written = max(self._written, number + 1)
+        if envelope := self.messages.get(number):
+            envelope.position = position
 
     def on_taken(self, number: int) -> None:
-        if number > self.transmitted:
+        if number > self._written:
             raise ProtocolError("the peer acknowledged a message that was never sent")
-        self.forget_before(number)
+        self.taken = max(self.taken, number)
+        while (first := self.first) < number:
+            self.remove(first)
 
-    def forget_before(self, number: int) -> None:
-        while self.first < number:
-            self.cost -= cost_of(self.messages.pop(self.first))
-            self.first += 1
+    def on_disconnected(self, transmitted: int) -> None:
+        """The channel has stopped, and so many of its messages had left this host."""
+        for _, envelope in self._written_messages():
+            envelope.has_left |= envelope.position is not None and envelope.position < transmitted
+            envelope.position = None
+
+    def _written_messages(self) -> Iterator[tuple[int, Envelope]]:
+        for number, envelope in self.messages.items():
+            if number >= self._written:
+                return
+            yield number, envelope
+
+    def remove(self, number: int) -> None:
+        if envelope := self.messages.pop(number, None):
+            self.cost -= envelope.cost
+
+    def expire(self, now: float) -> bool:
+        """Drop those that are late and that no channel has. Say whether there were any."""
+        cost = self.cost
+        while self._deadlines and self._deadlines[0][0] <= now:
+            envelope = self.messages.get(number := heapq.heappop(self._deadlines)[1])
+            if envelope and envelope.position is None:
+                self.remove(number)
+        return self.cost < cost
+
+    def reset(self, *, everything: bool) -> int | None:
+        """Drop replies and what the peer may have handled. Give the first number that goes."""
+        self.epoch, self.taken = self.epoch + 1, 0
+        dropped = [
+            number
+            for number, envelope in self.messages.items()
+            if everything or envelope.has_left or envelope.epoch is not None
+        ]
+        for number in dropped:
+            self.remove(number)
+        return next(iter(dropped), None)

@@ -22,5 +22,9 @@ POOLS: Final = 256
 """An RDMA link's slots may be small, and may change their size."""
 CALLS: Final = 512
 """RPC has metadata and error codes, and a server says when a call starts and when it stops."""
+REPLIES: Final = 2048
+"""Dispatch has lanes for replies, and its ends swap profiles and look for cycles."""
 
-ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY | LANES | POOLS | CALLS
+ALL: Final = (
+    SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY | LANES | POOLS | CALLS | REPLIES
+)

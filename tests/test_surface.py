@@ -19,7 +19,7 @@ NAMES = {
         dispatch open_messenger rpc""",
     "messenger.rpc": """Call CallLost Client Error RemoteError Request Server Service Stream connect
         current_call idempotent metadata open_client serve""",
-    "messenger.dispatch": "Dispatcher Policy Sender UnknownPeer message",
+    "messenger.dispatch": "Deadlock Dispatcher PeerStatus Policy Sender UnknownPeer message",
     "messenger.metrics": "Collector",
     "messenger.testing": "Card Fabric Fault Host",
     "messenger.testing.strategies": "fault_schedules frames messages",

@@ -149,10 +149,10 @@ class Channel(trio.abc.Channel[Any]):
         if not await self._end.send_in_turn(data, kind, tag):
             self._check_sendable()
 
-    async def _wait_writable(self) -> None:
+    async def _wait_writable(self, size: int = 1) -> None:
         task = self._senders.join()
         try:
-            if not await self._end.wait_for_room(task, 1):
+            if not await self._end.wait_for_room(task, size):
                 self._check_sendable()
         finally:
             self._senders.leave(task)

@@ -68,6 +68,7 @@ __all__ = [
     "WaitQueue",
     "abort",
     "accepting",
+    "agreed_features",
     "call_later",
     "call_meters",
     "chance",
@@ -80,6 +81,8 @@ __all__ = [
     "end",
     "end_sleep",
     "fail",
+    "has_answered",
+    "has_former_rails",
     "has_hung_up",
     "identify",
     "is_connected",
@@ -87,21 +90,22 @@ __all__ = [
     "is_open",
     "is_refused",
     "max_message_size",
+    "narrowing_rails",
     "open_background",
+    "own_identity",
     "parse_rails",
     "parse_size",
     "ping",
     "protected",
     "protected_context",
-    "rails_of",
     "refuse",
     "release",
     "resolve",
     "run_protected",
-    "set_rails",
     "silence",
     "size_of",
     "trio_clock",
+    "wait_for_room",
     "wait_to_open",
 ]
 
@@ -164,9 +168,9 @@ async def identify(messenger: Messenger, address: str) -> Peer | None:
         return None
 
 
-def set_rails(messenger: Messenger, choose: Callable[[str], tuple[Selector, ...]]) -> None:
-    """Narrow the rails of new connections by the peer's name, in place of an address's query."""
-    messenger._runtime.rails_for = choose
+def own_identity(messenger: Messenger) -> Peer:
+    """As its peers see it."""
+    return Peer(messenger.name, messenger.incarnation)
 
 
 async def check_rails(messenger: Messenger, selectors: tuple[Selector, ...]) -> None:
@@ -174,9 +178,32 @@ async def check_rails(messenger: Messenger, selectors: tuple[Selector, ...]) -> 
     await messenger._runtime.monitor.check(selectors)
 
 
-def rails_of(connection: Connection) -> tuple[Selector, ...]:
-    """What narrows the rails of a connection that was accepted."""
-    return connection._paths.accepted_rails()
+@contextmanager
+def narrowing_rails(
+    messenger: Messenger, choose: Callable[[str], tuple[Selector, ...]]
+) -> Iterator[None]:
+    """Narrow the rails of new connections by the peer's name, in place of an address's query."""
+    runtime = messenger._runtime
+    former, runtime.rails_for = runtime.rails_for, choose
+    try:
+        yield
+    finally:
+        if runtime.rails_for is choose:
+            runtime.rails_for = former
+
+
+def has_former_rails(connection: Connection) -> bool:
+    """Whether one that was accepted would now be given other rails."""
+    return connection._paths.accepted_rails() != connection._runtime.rails_for(connection.peer.name)
+
+
+def agreed_features(connection: Connection) -> int:
+    return connection._driver.terms.features
+
+
+async def wait_for_room(channel: Channel, size: int) -> None:
+    """Wait until a message of that size would commit, or is over the limit. It need not yield."""
+    await channel._wait_writable(min(size, channel._driver.terms.max_message_size))
 
 
 def fail(connection: Connection, error: Exception) -> ChannelBroken:
@@ -249,6 +276,11 @@ def ping(connection: Connection) -> None:
     """Give the peer something to answer on each rail, so that its `silence` means something."""
     connection._core.ping()
     connection._driver.flush_soon()
+
+
+def has_answered(connection: Connection, since: float) -> bool:
+    """Whether the peer has confirmed anything that was sent since then."""
+    return any(rail.answered >= since for rail in connection._core.rail_statuses().values())
 
 
 def silence(connection: Connection) -> float:

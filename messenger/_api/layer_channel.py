@@ -140,6 +140,12 @@ class LayerChannel:
         status = self.public._status()
         return self._core.count_transmitted(self._end.number) if status.stop_reason else status.sent
 
+    def has_caught_up(self) -> bool:
+        """Whether a rail works, and all that was sent has left. It writes what it can."""
+        self.write_now()
+        transmitted = self._core.count_transmitted(self._end.number)
+        return self._core.has_carriers() and transmitted == self.public._status().sent
+
     def write_now(self) -> None:
         """Write what was sent with `more`."""
         if self._driver.flush_is_due:

@@ -108,7 +108,8 @@ def _listen(value: Any) -> tuple[Address, ...]:
     if value is None or (isinstance(value, str) and value.strip().lower() == "none"):
         return ()
     if isinstance(value, str):  # a query has commas and semicolons of its own
-        value = re.split(r"[\s,;]+(?=msgr://)" if "?" in value else r"\s*[,;]\s*(?=\S)", value)
+        between = r"[\s,;]+(?=msgr://)" if "?" in value else r"(?<=\d)[\s,;]+"
+        value = [each for each in re.split(between, value) if each] or [value]
     elif not isinstance(value, list | tuple) or not all(isinstance(each, str) for each in value):
         value = [value]
     return tuple(parse_address(each, listening=True) for each in value)

@@ -12,13 +12,20 @@ from .form import cause_of, within
 class Converter:
     """Converts the values of one type to what the codec packs, and checks what it unpacks."""
 
-    def __init__(self, annotation: Any, label: str | None = None) -> None:
-        """`label` begins the path in an error. Raises `ConfigError` for what cannot be carried."""
+    def __init__(self, annotation: Any, label: str | None = None, strict: bool = False) -> None:
+        """`label` begins the path in an error. Raises `ConfigError` for what cannot be carried.
+
+        With `strict`, `dump` too refuses a value of the wrong type.
+        """
         self._form = build_form(annotation)
+        for form in self._form.reachable():
+            form.is_strict = strict
         self.name = self._form.name
         """The type, as it would be written."""
         self.exact = self._form.exact
         """A value of just this class needs no converting, either way."""
+        self.is_record = self._form.is_record and dict in self._form.kinds
+        """Whether it is dumped as a map of its fields."""
         self._label = label or self.name
 
     def dump(self, value: Any) -> Any:

@@ -66,6 +66,9 @@ def from_numpy(value: Any) -> Any:
 class Form:
     """How the values of one type cross the wire."""
 
+    is_strict = False
+    """Whether to raise for a value of another type, where no receiver's error could come back."""
+
     def __init__(self, hint: Any, classes: tuple[type, ...], kinds: tuple[type, ...]) -> None:
         self.hint, self.name = hint, name_of(hint)
         self.classes = classes
@@ -112,6 +115,8 @@ class Form:
     def dump(self, value: Any) -> Any:
         """Pass on a value that is not of this type, for the receiver to judge, if that can be."""
         if isinstance(value := from_numpy(value), _PACKABLE):
+            if self.is_strict:
+                self.load(value)
             return value
         raise self.unexpected(value)
 

@@ -3,6 +3,8 @@
 from ._dispatcher import Dispatcher, UnknownPeer
 from ._handlers import Sender
 from ._messages import message
-from ._outbox import Policy
+from ._policy import Policy
+from ._table import PeerStatus
+from ._waits import Deadlock
 
-__all__ = ["Dispatcher", "Policy", "Sender", "UnknownPeer", "message"]
+__all__ = ["Deadlock", "Dispatcher", "PeerStatus", "Policy", "Sender", "UnknownPeer", "message"]

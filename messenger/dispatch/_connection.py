@@ -2,68 +2,106 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import trio
 
 from .._api.layer import FAILURES, abort, call_later, close_soon, fail, protected
-from .._errors import DecodeError, EncodeError
-from ..protocols.dispatch import TAKEN, parse_taken
+from .._errors import DecodeError
+from ..protocols.dispatch import Profile, Taken, WaitProbe
 from ._channels import DispatchChannels
-from ._handlers import Handlers
-from ._outbox import Outbox
+from ._context import DispatchContext, Recipient
+from ._turns import Source, Turn
+from ._writer import LaneWriter
 
 _ACKNOWLEDGE_AFTER = 0.001  # so that one covers many messages
 
 
 @protected
 class SessionConnection:
-    """Writes a session's outboxes to one connection, and reads it. Its `Session` starts it."""
+    """Writes a session's queue to one connection, and reads it. Its `Session` starts it."""
 
     def __init__(
         self,
+        context: DispatchContext,
         channels: DispatchChannels,
-        outboxes: list[Outbox],
+        session: Recipient,
+        slot: int,
         taken: list[int],
-        handlers: Handlers,
     ) -> None:
-        self.channels, self._outboxes, self._handlers = channels, outboxes, handlers
+        self._context, self.channels, self._session = context, channels, session
         self._taken = taken  # shared with the session's other connections
-        self._owes = False
-        self._undrained = len(outboxes)
+        name, lanes = channels.peer.name, channels.lanes
+        self._sources = [Source(name, slot, lane) for lane in range(len(lanes))]
+        self._reply = context.replier(name, session)
+        on_dropped = partial(context.handlers.dropped, f"for {name}")
+        self._writers = [
+            LaneWriter(channels.connection, channel, outbox, on_dropped)
+            for channel, outbox in zip(lanes, session.queue.lanes, strict=False)
+        ]
+        self.is_paused = self._owes = False
+        self._undrained = len(lanes)
         self._scope = trio.CancelScope()
 
-    def start_reading(self, nursery: trio.Nursery) -> None:
+    def start_reading(self) -> None:
         """Readers run handlers, so they are never cancelled: they end when their channels do."""
+        context = self._context
         self._acknowledge()
-        for lane in range(len(self._outboxes)):
-            self._handlers.in_turn(
-                nursery, self.channels.peer.name, lane, partial(self._read, lane)
-            )
+        for source in self._sources:
+            read = partial(self._contain, self._read)
+            context.turns.start(context.nursery, source, self._session, read)
 
     async def run(self) -> Exception | None:
         """Send until the connection fails, and say why; or until `stop`."""
         failure = None
         with self._scope:
             async with trio.open_nursery() as nursery:
-                for lane in range(len(self._outboxes)):
-                    nursery.start_soon(self._write, lane)
                 try:
+                    for writer in self._writers:
+                        nursery.start_soon(self._contain, writer.run)
                     while True:
-                        numbers = parse_taken(await self.channels.receive_control())
-                        for outbox, number in zip(self._outboxes, numbers, strict=True):
-                            outbox.on_taken(number)
+                        self._on_control(await self.channels.receive_control())
                 except FAILURES as error:
                     failure = error
                 except Exception as error:
                     failure = fail(self.channels.connection, error)
                 nursery.cancel_scope.cancel()
+        self._finish_writing()
         return failure
+
+    def _on_control(self, message: Taken | Profile | WaitProbe | None) -> None:
+        match message:
+            case _ if self._scope.cancel_called:
+                pass  # the queue may be another process's by now
+            case Taken(numbers):
+                for lane, number in enumerate(numbers):
+                    self._session.queue.on_taken(lane, number)
+            case Profile():
+                self.channels.profile = message
+            # Otherwise an acknowledgement is on its way, and may end the peer's wait.
+            case WaitProbe(lane, hops) if hops[-1].queue[2] == self._taken[lane]:
+                self._context.graph.on_probe(self._sources[lane], hops)
+
+    def _finish_writing(self) -> None:
+        while self._writers:
+            self._writers.pop().finish()
+
+    def pause(self, is_paused: bool) -> None:
+        """Write no more messages for now, or go on."""
+        self.is_paused = is_paused
+        for writer in self._writers:
+            writer.pause() if is_paused else writer.resume()
+
+    def update_profile(self) -> None:
+        if (profile := self._context.profile()) != self.channels.our_profile:
+            self._context.nursery.start_soon(self._contain, self.channels.send_profile, profile)
 
     def stop(self, why: str) -> None:
         """End the connection, and handle no more of what came by it."""
         self._scope.cancel()
         abort(self.channels.connection, why)
+        self._finish_writing()
         for lane in self.channels.lanes:
             lane.close()
 
@@ -71,33 +109,17 @@ class SessionConnection:
         self._acknowledge()
         close_soon(self.channels.connection)
 
-    async def _write(self, lane: int) -> None:
-        outbox, channel, expected = self._outboxes[lane], self.channels.lanes[lane], 0
+    async def _contain(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
         try:
-            while True:
-                number, parts = await outbox.next_from(expected)
-                if number != expected:
-                    await channel.public.send(number)
-                expected = number + 1
-                try:
-                    await channel.send_encoded(parts)
-                except EncodeError as error:  # the peer's limit is below ours
-                    self._handlers.dropped(f"for {self.channels.peer.name}", error)
-                    await channel.public.send(expected)
-                del parts
+            await job(*args)
         except FAILURES:
             pass  # `run` meets it too
         except Exception as error:
             fail(self.channels.connection, error)
 
-    async def _read(self, lane: int) -> None:
-        try:
-            await self._keep_reading(lane)
-        except Exception as error:
-            fail(self.channels.connection, error)
-
-    async def _keep_reading(self, lane: int) -> None:
-        channel, peer, taken, number = self.channels.lanes[lane], self.channels.peer, self._taken, 0
+    async def _read(self, turn: Turn) -> None:
+        lane, peer, handlers = turn.source.lane, self.channels.peer, self._context.handlers
+        channel, taken, number = self.channels.lanes[lane], self._taken, 0
         while True:
             try:
                 message = await channel.public.receive()
@@ -110,7 +132,7 @@ class SessionConnection:
             else:
                 number += 1
             if number >= 1 << 63:
-                return self.stop("the peer's numbers are out of range")
+                return abort(self.channels.connection, "the peer's numbers are out of range")
             if number <= taken[lane]:
                 continue
             taken[lane] = number
@@ -118,9 +140,9 @@ class SessionConnection:
                 self._owes = True
                 call_later(self.channels.connection, self._acknowledge, _ACKNOWLEDGE_AFTER)
             if isinstance(message, DecodeError):
-                self._handlers.dropped(f"from {peer.name}", message)
+                handlers.dropped(f"from {peer.name}", message)
             elif type(message) is not int:
-                await self._handlers.deliver(peer, message)
+                await handlers.deliver(turn, peer, self._reply, message)
             del message
 
     def _on_drained(self) -> None:
@@ -130,6 +152,7 @@ class SessionConnection:
             close_soon(self.channels.connection)
 
     def _acknowledge(self) -> None:
-        self._owes = not self.channels.send_control(TAKEN.pack(*self._taken))
+        taken = Taken(self._taken[: len(self._sources)])
+        self._owes = not self.channels.send_control(taken.to_wire())
         if self._owes:
             call_later(self.channels.connection, self._acknowledge, 1.0)

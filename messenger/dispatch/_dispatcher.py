@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, Literal, TypeVar, final
 
 import trio
 
 from .._api.layer import (
-    FAILURES,
     Buffer,
-    Connection,
-    Encoder,
     Messenger,
     Region,
     RemoteRegion,
-    abort,
+    accepting,
+    check_rails,
     check_share,
     fail,
+    narrowing_rails,
     protected,
     protected_context,
 )
-from .._errors import ClosedError, ConfigError, ConnectionLost, DecodeError, EncodeError
-from .._statistics import Peer
-from ..protocols.dispatch import HELLO, NORMAL, URGENT, Greeting
-from ..protocols.errors import MessengerError, ProtocolError, Reason
-from ._channels import DispatchChannels
-from ._handlers import Handlers, Sender
-from ._messages import type_of
-from ._outbox import Outbox, Policy
-from ._session import Session, SessionContext
+from .._errors import ConfigError, ConnectionLost
+from ..protocols.errors import MessengerError, Reason
+from ._answer import Answerer
+from ._context import Callbacks, DispatchContext
+from ._handlers import Sender
+from ._own import OwnSession
+from ._policy import LOSSLESS, Policies, Policy
+from ._session import Session
+from ._table import PeerStatus, SessionTable
 
 F = TypeVar("F", bound=Callable[[Sender, Any], object])
-_LOSSLESS, _LOSSY = Policy(), Policy(lossy=True)
-_PEER_TIMEOUT = 5.0  # with a lossy peer whose queue is full, or a dialler that was told to wait
+_POLL = 0.4
 
 
 class UnknownPeer(MessengerError, LookupError):
@@ -46,12 +43,13 @@ class UnknownPeer(MessengerError, LookupError):
 class Dispatcher:
     """Sends messages to peers by name, and hands those that come to their handlers.
 
-    `addresses` is read at each dial, so it may change. `policies` goes by a peer's kind: its name
-    up to the first dot. With no policy, a peer is lossless if it has an address, and else lossy.
+    `addresses` may change, and is followed. `policies` goes by a peer's kind: its name up to the
+    first dot. With no policy, a peer is lossless if it has an address, and else lossy.
 
-    Each callback is given the peer's name, in order with that peer's messages. `on_connect` begins
-    a session. `on_reset` ends one that was forgotten or dropped, and `on_restart` one whose peer
-    is now another process.
+    Three callbacks are given the peer's name, in order with that peer's messages. `on_connect`
+    begins a session. `on_reset` ends one that was forgotten or dropped, and `on_restart` one whose
+    peer is now another process. `on_down` is given the name as soon as the peer is unreachable.
+    `on_error(sender, message, error)` takes a handler's exception, in place of the log.
     """
 
     def __init__(
@@ -63,21 +61,18 @@ class Dispatcher:
         on_connect: Callable[[str], object] | None = None,
         on_reset: Callable[[str], object] | None = None,
         on_restart: Callable[[str], object] | None = None,
+        on_down: Callable[[str], object] | None = None,
+        on_error: Callable[[Sender, Any, Exception], object] | None = None,
     ) -> None:
-        self._policies = dict(policies or {})
-        if not all(isinstance(each, Policy) for each in self._policies.values()):
-            raise ConfigError(
-                'policies maps kinds to policies, as in {"client": Policy(lossy=True)}'
-            )
-        self._messenger, self._handlers = messenger, Handlers(messenger.name)
-        addresses = {} if addresses is None else addresses
-        self._context = SessionContext(
-            messenger, addresses, self._handlers, on_connect, on_reset, on_restart
+        self._messenger = messenger
+        self._context = DispatchContext(
+            messenger,
+            {} if addresses is None else addresses,
+            Policies(policies or {}),
+            Callbacks(on_connect, on_reset, on_restart, on_down, on_error),
         )
-        self._encoder = Encoder(messenger)
-        limit = (self._policy(messenger.name) or _LOSSLESS).max_queued
-        self._own = [Outbox(limit), Outbox(limit)]
-        self._started = self._stopped = False
+        self._sessions = SessionTable(self._context)
+        self._own = OwnSession(self._context)
 
     def __repr__(self) -> str:
         return f"<messenger.dispatch.Dispatcher {self._messenger.name!r}>"
@@ -85,52 +80,48 @@ class Dispatcher:
     def handler(self, message_type: type[Any]) -> Callable[[F], F]:
         """Register `function(sender, message)`, plain or async.
 
-        One peer's messages are handled one at a time and in order; its urgent ones likewise, apart.
+        One peer's messages are handled one at a time and in order. So are its urgent ones and its
+        replies, each apart.
         """
 
         def register(function: F) -> F:
-            self._handlers.add(message_type, function)
+            self._context.handlers.add(message_type, function)
+            for session in self._sessions:
+                session.update_profile()
             return function
 
         return register
 
     async def send(self, peer: str, message: object) -> None:
-        """Queue a message, and wait only for room. If this is cancelled, nothing is sent."""
-        kind = type_of(type(message), EncodeError)
-        parts = await self._encoder.encode(kind.to_wire(message), peer)
-        self._check_running()
-        lane = URGENT if kind.urgent else NORMAL
-        if peer == self._messenger.name:
-            await self._own[lane].put(parts)
-        elif session := self._context.sessions.get(peer) or self._begin(peer):
-            if not session.outboxes[lane].put_nowait(parts):
-                with trio.move_on_after(
-                    _PEER_TIMEOUT if session.policy.lossy else math.inf
-                ) as waiting:
-                    await session.outboxes[lane].put(parts)
-                if waiting.cancelled_caught:
-                    self._handlers.warn(f"dropped {peer}, which is lossy and takes no messages")
-                    session.drop("it was too slow")
-            session.dial_if_needed()
-        self._check_running()
+        """Queue a message, and wait only for room. If this is cancelled, nothing is sent.
+
+        In a handler, it raises `Deadlock` if that wait could never end.
+        """
+        lane, envelope = await self._context.encode(peer, message)
+        if recipient := self._own if peer == self._messenger.name else self._session_for(peer):
+            await recipient.put(lane, envelope, type(message).__name__)
+        self._context.check_running()
 
     async def flush(self, peer: str) -> None:
-        """Wait until the peer has begun to handle all that is queued for it.
+        """Wait until the peer has begun to handle all that is queued for it, and has not expired.
 
-        Raises `ConnectionLost` if some of that is dropped first.
+        Raises `ConnectionLost` if some of that is dropped first, and `Deadlock` as `send` does.
         """
         await trio.lowlevel.checkpoint()
-        self._check_running()
-        session = self._context.sessions.get(peer)
-        if session is None and peer != self._messenger.name:
-            return
-        if session:
-            session.dial_if_needed()  # its address may be new
-        normal, urgent = session.outboxes if session else self._own
-        with normal.watch() as wait_normal, urgent.watch() as wait_urgent:
-            if not (await wait_normal() and await wait_urgent()):
-                detail = f"the session with {peer} ended before it had taken every message"
-                raise ConnectionLost(Reason("session_reset", detail, "Send again what matters."))
+        self._context.check_running()
+        if peer == self._messenger.name:
+            await self._own.queue.flush()
+        elif session := self._sessions.find(peer):
+            session.poll_map()
+            await session.queue.flush()
+
+    def peer(self, name: str) -> PeerStatus:
+        """What is known of a peer now."""
+        if name == self._messenger.name:
+            return self._own.status()
+        if status := self._sessions.status(name):
+            return status
+        raise _unknown(name)
 
     @protected_context
     async def share(
@@ -141,13 +132,13 @@ class Dispatcher:
         The handle does not outlive that connection, though the session may.
         """
         await trio.lowlevel.checkpoint_if_cancelled()
-        self._check_running()
+        self._context.check_running()
         check_share(region, access)
         if peer == self._messenger.name:
             raise ConfigError("a daemon cannot share a region with itself. Use the buffer.")
-        session = self._context.sessions.get(peer) or self._begin(peer)
-        if not (connection := await session.connection() if session else None):
-            self._check_running()
+        session = self._session_for(peer)
+        if not (connection := await session.wait_connected() if session else None):
+            self._context.check_running()
             detail = f"the session with {peer} has ended"
             raise ConnectionLost(Reason("session_reset", detail, "Share it again in the next."))
         async with connection.share(region, access) as handle:
@@ -158,92 +149,66 @@ class Dispatcher:
 
         A handler that is running goes on. The next message, either way, begins a new session.
         """
-        if session := self._context.sessions.get(peer):
+        for session in self._sessions.named(peer):
             session.mark_down("it marked this end down")
 
     async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
-        """Run until cancelled. This accepts all the messenger's connections.
+        """Run until cancelled. This takes the connections that other dispatchers make.
 
         What is still queued then is dropped, so `flush` first.
         """
-        if self._started:
+        context, messenger = self._context, self._messenger
+        for selectors in context.policies.rails.values():
+            await check_rails(messenger, selectors)
+        if context.is_started:
             raise ConfigError("a dispatcher serves only once. Make another.")
-        self._started = True
-        async with trio.open_nursery() as self._context.nursery:
-            nursery = self._context.nursery
+        context.is_started = True
+        async with trio.open_nursery() as context.nursery:
             try:
-                for outbox in self._own:
-                    nursery.start_soon(self._deliver_own, outbox)
-                task_status.started()
-                if self._messenger.address is None:
-                    await trio.sleep_forever()
-                async for connection in self._messenger:
-                    nursery.start_soon(self._answer, connection)
-                nursery.cancel_scope.cancel()
+                with narrowing_rails(messenger, context.policies.rails_for):
+                    self._own.start()
+                    context.nursery.start_soon(self._keep_polling)
+                    task_status.started()
+                    await self._accept()
+                context.nursery.cancel_scope.cancel()
             finally:
-                self._stopped = True
-                for session in list(self._context.sessions.values()):
+                context.is_stopped = True
+                for session in self._sessions:
                     session.close()
-                for outbox in self._own:
-                    outbox.give_up(everything=True)
+                self._own.queue.reset(everything=True)
 
-    def _check_running(self) -> None:
-        if self._stopped:
-            raise ClosedError(f"the dispatcher of {self._messenger.name!r} has stopped")
-        if not self._started:
-            raise ConfigError("the dispatcher is not serving. Use `await nursery.start(d.serve)`.")
+    async def _accept(self) -> None:
+        if self._messenger.address is None:
+            await trio.sleep_forever()
+        answerer = Answerer(self._context, self._sessions)
+        with accepting(self._messenger, "dispatch") as accept:
+            while connection := await accept():
+                try:
+                    self._context.nursery.start_soon(answerer.answer, connection)
+                except MemoryError as error:
+                    fail(connection, error)
 
-    def _policy(self, name: str) -> Policy | None:
-        default = _LOSSLESS if name in self._context.addresses else None
-        return self._policies.get(name.partition(".")[0], default)
-
-    def _begin(self, name: str) -> Session | None:
-        """A session for sending. None for a lossy peer that has gone, which is no mistake."""
-        if name in self._context.addresses:
-            return self._new_session(name)
-        if isinstance(name, str) and (policy := self._policy(name)) and policy.lossy:
-            return None
-        raise UnknownPeer(f"{name!r} has not connected, and has no address. Add it to addresses.")
-
-    def _new_session(self, name: str) -> Session:
-        session = Session(self._context, name, self._policy(name) or _LOSSY)
-        self._context.sessions[name] = session
-        return session
-
-    async def _answer(self, connection: Connection) -> None:
-        name, taken, why = connection.peer.name, False, "its dispatcher has no use for it"
-        try:
-            channels = await DispatchChannels.accept(connection)
-            hello = Greeting.from_wire(await channels.receive_control(), HELLO)
-            await trio.lowlevel.checkpoint_if_cancelled()
-            if name == self._messenger.name:
-                raise ProtocolError("it has the name of this daemon")
-            session = self._context.sessions.get(name) or self._new_session(name)
-            if not (taken := session.on_hello(channels, hello)):
-                with trio.move_on_after(_PEER_TIMEOUT):  # for the dialler to read our answer
-                    await connection.wait_closed()
-        except (ProtocolError, DecodeError) as error:
-            self._handlers.warn(f"refused {name}: {error}")
-            why = str(error)
-        except FAILURES:
-            pass  # the dialler has gone
-        except Exception as error:
-            fail(connection, error)
-        finally:
-            if not taken:
-                abort(connection, why)
-
-    async def _deliver_own(self, outbox: Outbox) -> None:
-        ourselves = Peer(self._messenger.name, self._messenger.incarnation)
+    async def _keep_polling(self) -> None:
+        """The map is any mapping, so nothing says when it changes."""
         while True:
-            number, parts = await outbox.next_from(0)
-            outbox.on_taken(number + 1)
             try:
-                message = self._encoder.decode(parts)
-            except DecodeError as error:
-                self._handlers.dropped("to itself", error)
-            else:
-                await self._handlers.deliver(ourselves, message)
-                del message
-            del parts
-            await self._encoder.checkpoint()
+                await trio.sleep(_POLL)
+                self._sessions.poll(now := trio.current_time())
+                self._own.queue.expire(now)
+                self._context.graph.poll(now)
+            except MemoryError:
+                await trio.lowlevel.checkpoint()
+
+    def _session_for(self, name: str) -> Session | None:
+        """A session for sending. None for a lossy peer that has gone, which is no mistake."""
+        if session := self._sessions.find(name):
+            return session
+        if name in self._context.addresses:
+            return self._sessions.add(name)
+        if isinstance(name, str) and self._context.policies.of(name, LOSSLESS).lossy:
+            return None
+        raise _unknown(name)
+
+
+def _unknown(name: str) -> UnknownPeer:
+    return UnknownPeer(f"{name!r} has not connected, and has no address. Add it to addresses.")

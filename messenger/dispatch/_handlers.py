@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import InitVar, dataclass
 from typing import Any, final
 
 import trio
@@ -16,27 +16,56 @@ from .._statistics import Peer
 from ..protocols.dispatch import parse_message
 from ..protocols.errors import ProtocolError, printable
 from ._messages import MessageType, type_of
+from ._turns import Turn
+
+Reply = Callable[[object], Awaitable[None]]
+
+
+class _Answerable:
+    """Holds what is no field, so that a `Sender` can still be compared, copied and pickled."""
+
+    __slots__ = ("_reply",)
+    _reply: Reply | None
 
 
 @final
 @dataclass(frozen=True, slots=True)
-class Sender:
+class Sender(_Answerable):
     """Where a message came from."""
 
     name: str
     incarnation: int
     version: int
     """Of the message's type, as the sender has it."""
+    verified: bool = False
+    """Whether a certificate has proved the name."""
+    _route: InitVar[Reply | None] = None
+
+    def __post_init__(self, _route: Reply | None) -> None:
+        object.__setattr__(self, "_reply", _route)
+
+    @trio.lowlevel.enable_ki_protection
+    async def reply(self, message: object) -> None:
+        """As `Dispatcher.send`, but to that very session, on a lane that requests cannot fill.
+
+        It is dropped if the peer has restarted, or either end has forgotten the other.
+        """
+        if (reply := getattr(self, "_reply", None)) is None:
+            raise ConfigError("only the sender that a handler was given can be replied to")
+        await reply(message)
+
+
+OnError = Callable[[Sender, Any, Exception], object]
 
 
 class Handlers:
     """One dispatcher's handlers, by the type id of their messages."""
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    def __init__(self, name: str, on_error: OnError | None) -> None:
+        self._name, self._on_error = name, on_error
         self._by_id: dict[int, tuple[MessageType, Callable[..., object]]] = {}
+        self.versions: dict[int, int] = {}
         self._repeats = Repeats()
-        self._last: dict[tuple[str, int], trio.Event] = {}
 
     def add(self, cls: type[Any], function: Callable[..., object]) -> None:
         kind = type_of(cls, ConfigError)
@@ -45,27 +74,12 @@ class Handlers:
                 f"type {kind.id} already has a handler, as {taken[0].cls.__name__}. "
                 "Give each message its own id and one handler."
             )
+        if kind.fields is None:
+            _ = kind.converter  # so that a type which cannot be carried is named now
         self._by_id[kind.id] = kind, function
+        self.versions = self.versions | {kind.id: kind.version}
 
-    def in_turn(
-        self, nursery: trio.Nursery, name: str, lane: int, job: Callable[[], Awaitable[None]]
-    ) -> None:
-        """Start a job once the peer's earlier ones on that lane have ended."""
-        former = self._last.get((name, lane))
-        done = self._last[name, lane] = trio.Event()
-
-        @trio.lowlevel.enable_ki_protection
-        async def run() -> None:
-            if former is not None:
-                await former.wait()
-            await job()
-            done.set()
-            if self._last[name, lane] is done:
-                del self._last[name, lane]
-
-        nursery.start_soon(run)
-
-    async def deliver(self, peer: Peer, message: object) -> None:
+    async def deliver(self, turn: Turn, peer: Peer, reply: Reply, message: object) -> None:
         try:
             type_id, version, compatible, fields = parse_message(message)
             if type_id not in self._by_id:
@@ -74,23 +88,34 @@ class Handlers:
             value = kind.from_wire(compatible, fields)
         except (DecodeError, ProtocolError) as error:
             return self.dropped(f"from {peer.name}", error)
-        return await self.call(function, Sender(peer.name, peer.incarnation, version), value)
-
-    @trio.lowlevel.disable_ki_protection
-    async def call(self, function: Callable[..., object], *args: object) -> None:
+        turn.doing = kind.cls.__name__
+        sender = Sender(peer.name, peer.incarnation, version, peer.verified, reply)
         try:
-            if inspect.isawaitable(result := function(*args)):
-                await result
+            await _run(function, sender, value)
         except* Exception as group:
-            for error in group.exceptions:
-                # Not exc_info, which would print whatever of the peer's text is in the message.
-                log.error(
-                    "%s: %s raised %s\n%s",
-                    self._name,
-                    getattr(function, "__qualname__", "a handler"),
-                    printable(traceback.format_exception_only(error)[-1].strip()),
-                    "".join(traceback.format_tb(error.__traceback__)).rstrip(),
-                )
+            for failure in _leaves(group):
+                if self._on_error:
+                    await self.call(self._on_error, sender, value, failure)
+                else:
+                    self._log_failure(function, failure)
+        return None
+
+    async def call(self, callback: Callable[..., object], *args: object) -> None:
+        try:
+            await _run(callback, *args)
+        except* Exception as group:
+            for failure in _leaves(group):
+                self._log_failure(callback, failure)
+
+    def _log_failure(self, function: Callable[..., object], error: Exception) -> None:
+        # Not exc_info, which would print whatever of the peer's text is in the message.
+        log.error(
+            "%s: %s raised %s\n%s",
+            self._name,
+            getattr(function, "__qualname__", "a handler"),
+            printable(traceback.format_exception_only(error)[-1].strip()),
+            "".join(traceback.format_tb(error.__traceback__)).rstrip(),
+        )
 
     def dropped(self, whose: str, error: Exception) -> None:
         self.warn(f"dropped a message {whose}: {error}")
@@ -98,3 +123,17 @@ class Handlers:
     def warn(self, text: str) -> None:
         text = printable(text)
         log.log(self._repeats.level(text), "%s: %s", self._name, text)
+
+
+@trio.lowlevel.disable_ki_protection
+async def _run(function: Callable[..., object], *args: object) -> None:
+    if inspect.isawaitable(result := function(*args)):
+        await result
+
+
+def _leaves(error: Exception) -> Iterator[Exception]:
+    if isinstance(error, ExceptionGroup):
+        for each in error.exceptions:
+            yield from _leaves(each)
+    else:
+        yield error

@@ -1,109 +1,121 @@
-"""What waits to go to one peer."""
+"""What waits to go to one peer on one lane."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import final
 
 import trio
 
 from .._api.layer import WaitQueue
-from .._errors import ConfigError
-from ..protocols.dispatch import Backlog, cost_of
+from ..protocols.dispatch import Backlog, Envelope, Hop
 
 
-@final
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Policy:
-    """How to treat one kind of peer."""
+@dataclass(eq=False, slots=True)
+class Watch:
+    """Follows the messages that an outbox held at one moment."""
 
-    lossy: bool = False
-    """Forget the peer and its queue when its connection ends, instead of resuming."""
-    max_queued: int = 64 << 20
-    """Bytes that the peer has not yet taken, beyond which `send` waits."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.max_queued, int) or self.max_queued < 1:
-            raise ConfigError(f"max_queued is a number of bytes above 0, not {self.max_queued!r}")
+    end: int
+    has_lost: bool = False
 
 
 class Outbox:
-    """One lane's backlog, and the tasks that wait on it."""
+    """One lane's backlog, and the tasks that wait on it.
 
-    def __init__(self, limit: int) -> None:
+    It takes messages up to its limit. Its reserve, as much again, is for the handlers that the
+    `WaitGraph` finds in a cycle. No other sender may use that, or none would be left for them.
+    """
+
+    def __init__(self, limit: int, send_probe: Callable[[list[Hop]], None]) -> None:
         self.backlog, self._limit = Backlog(), limit
+        self.send_probe = send_probe
         self.closed = False
-        self._senders = WaitQueue()
+        self.reserved_for: set[object] = set()
+        """The handlers that may use the reserve, until the backlog is next empty."""
+        self._senders = {False: WaitQueue(), True: WaitQueue()}
         self._grown, self._shrunk = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
-        self._watches: dict[object, int] = {}
+        self._watches: set[Watch] = set()
 
-    def _has_room(self, parts: list[memoryview]) -> bool:
-        return not self.backlog.cost or self.backlog.cost + cost_of(parts) <= self._limit
+    def _has_room(self, envelope: Envelope, reserve: bool) -> bool:
+        backlog = self.backlog
+        if reserve:
+            return backlog.cost < 2 * self._limit or len(backlog.messages) < 2
+        return not backlog.cost or backlog.cost + envelope.cost <= self._limit
 
-    def put_nowait(self, parts: list[memoryview]) -> bool:
-        if self._senders.first or not self._has_room(parts):
-            return False
-        self._append(parts)
+    def _is_wanted(self, envelope: Envelope) -> bool:
+        return not self.closed and envelope.epoch in (None, self.backlog.epoch)
+
+    def put_nowait(self, envelope: Envelope, reserve: bool = False) -> bool:
+        """False means that it must wait. One that is no longer wanted is dropped."""
+        if self._is_wanted(envelope):
+            if self._senders[reserve].first or not self._has_room(envelope, reserve):
+                return False
+            self._append(envelope)
         return True
 
-    async def put(self, parts: list[memoryview]) -> None:
-        task = self._senders.join()
+    async def put(self, envelope: Envelope, reserve: bool) -> None:
+        senders = self._senders[reserve]
+        task = senders.join()
         try:
-            while not self.closed and not (self._senders.first is task and self._has_room(parts)):
-                await self._senders.sleep(task)
+            while self._is_wanted(envelope):
+                if senders.first is task and self._has_room(envelope, reserve):
+                    return self._append(envelope)
+                await senders.sleep(task)
         finally:
-            self._senders.leave(task)
-        if not self.closed:
-            self._append(parts)
+            senders.leave(task)
 
-    def _append(self, parts: list[memoryview]) -> None:
-        self.backlog.append(parts)
+    def _append(self, envelope: Envelope) -> None:
+        self.backlog.append(envelope)
         if self._grown:
             self._grown.unpark_all()
 
-    async def next_from(self, number: int) -> tuple[int, list[memoryview]]:
-        """The first message that has this number or a later one. It then counts as transmitted."""
-        backlog = self.backlog
-        while max(number, backlog.first) >= backlog.end:
+    async def next_from(self, start: int) -> tuple[int, Envelope]:
+        """The first message that has this number or a later one, and its number."""
+        while (number := self.backlog.next_from(start)) is None:
+            start = self.backlog.end
             await self._grown.park()
-        await trio.lowlevel.checkpoint_if_cancelled()
-        number = max(number, backlog.first)
-        backlog.transmitted = max(backlog.transmitted, number + 1)
-        return number, backlog.messages[number]
+        return number, self.backlog.messages[number]
 
     def on_taken(self, number: int) -> None:
         self.backlog.on_taken(number)
         self._wake()
 
-    def give_up(self, *, everything: bool) -> None:
-        """Drop what the peer may or may not have taken, and perhaps the rest."""
-        backlog = self.backlog
-        end = backlog.end if everything else backlog.transmitted
-        if end > backlog.first:
-            for watch, target in list(self._watches.items()):
-                if target > backlog.first:
-                    del self._watches[watch]
-        backlog.forget_before(end)
+    def drop(self, number: int) -> None:
+        self.backlog.remove(number)
+        self._wake()
+
+    def expire(self, now: float) -> None:
+        if self.backlog.expire(now):
+            self._wake()
+
+    def reset(self, *, everything: bool) -> None:
+        """Drop what was for the peer's former session, and perhaps the rest."""
+        if (first := self.backlog.reset(everything=everything)) is not None:
+            for watch in self._watches:
+                watch.has_lost |= first < watch.end
         self.closed = everything
         self._wake()
 
     def _wake(self) -> None:
-        self._senders.wake()
+        if not self.backlog.cost:
+            self.reserved_for.clear()
+        for senders in self._senders.values():
+            senders.wake()
         self._shrunk.unpark_all()
 
     @contextmanager
-    def watch(self) -> Iterator[Callable[[], Awaitable[bool]]]:
-        """Gives a function that waits on what is here now, and says whether all of it was taken."""
-
-        async def wait() -> bool:
-            while wait in self._watches and self.backlog.first < self._watches[wait]:
-                await self._shrunk.park()
-            return wait in self._watches
-
-        self._watches[wait] = self.backlog.end
+    def watch(self) -> Iterator[Watch]:
+        self._watches.add(watch := Watch(self.backlog.end))
         try:
-            yield wait
+            yield watch
         finally:
-            self._watches.pop(wait, None)
+            self._watches.remove(watch)
+
+    def holds(self, watch: Watch) -> bool:
+        """Whether some of its messages are still here, and none has been lost."""
+        return not watch.has_lost and self.backlog.first < watch.end
+
+    async def wait_taken(self, watch: Watch) -> None:
+        while self.holds(watch):
+            await self._shrunk.park()

@@ -1,23 +1,20 @@
 import itertools
 import random
+from dataclasses import make_dataclass
 
 import pytest
 import trio
 
 import messenger
 from messenger import dispatch
+from messenger._runtime.tasks import open_background
 from messenger.testing import Fabric
 
 from ..support import simulated
-from .rig import MIB, Note, open_cluster, taking
+from .rig import MIB, Note, open_cluster, send_all, taking
 
 LOSSY = dispatch.Policy(lossy=True)
 LATENCY = 0.001
-
-
-async def send_all(daemon, peer, numbers, size=0):
-    for number in numbers:
-        await daemon.send(peer, Note(number, bytes(size)))
 
 
 @pytest.mark.parametrize("lossy", [False, True])
@@ -138,6 +135,144 @@ async def test_a_peer_that_restarts(fabric, downtime):
         await a.flush("b")
         assert a.heard("b") == ["connect", "restart", "connect"]
         assert b.heard("a") == ["connect", 1]
+
+
+@pytest.mark.parametrize("size", [0, 100_000, 20 * MIB], ids=["small", "large", "over the window"])
+@pytest.mark.parametrize("timeout", [8, 600], ids=["after the connection", "during it"])
+@simulated
+async def test_what_never_left_reaches_the_new_session(fabric, size, timeout):
+    async with open_cluster(fabric, reconnect_timeout=timeout) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b")
+        await a.send("b", Note(0))
+        await a.flush("b")
+        b.host.restart()
+        await a.send("b", Note(1))  # it leaves, and for all that `a` knows it is handled
+        await trio.sleep(5)
+        assert (a.peer("b").state, a.connections) == ("down", 1)
+        await send_all(a, "b", range(2, 5), size)
+        await trio.sleep(10)
+        b = await cluster.start("b")
+        await trio.sleep(10)
+        assert b.heard("a") == ["connect", 2, 3, 4]
+
+
+@simulated
+async def test_what_left_by_a_former_connection_is_not_repeated(fabric):
+    async with open_cluster(fabric) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b")
+        b.after_note = taking(1000)
+        await send_all(a, "b", range(3))
+        await trio.sleep(1)
+        for card in a.host.cards:
+            card.cut()
+        await trio.sleep(10)
+        await a.send("b", Note(3))
+        b.host.restart()
+        b = await cluster.start("b")
+        fabric.heal()
+        await trio.sleep(10)
+        assert b.heard("a") == ["connect", 3]
+
+
+@pytest.mark.parametrize("lossy", [False, True])
+@pytest.mark.parametrize("outage", ["restart", "blackhole", "cut"])
+@simulated
+async def test_on_down_is_called_once_for_each_outage(fabric, outage, lossy):
+    policies = {"b": dispatch.Policy(lossy=lossy)}
+    async with open_cluster(fabric, reconnect_timeout=20) as cluster:
+        a, b = await cluster.start("a", policies=policies), await cluster.start("b")
+        assert a.peer("b").state == "idle"
+        for count in 1, 2:
+            await a.send("b", Note(0))
+            await trio.sleep(6)
+            for card in b.host.cards:
+                card.reset()  # which is no outage
+            await trio.sleep(3)
+            assert (a.peer("b").state, len(a.downs)) == ("up", count - 1)
+            if outage == "restart":
+                b.host.restart()
+            for card in b.host.cards if outage != "restart" else ():
+                getattr(card, outage)()
+            await trio.sleep(6)
+            assert (a.peer("b").state, a.downs) == ("down", ["b"] * count)
+            for _ in range(4):
+                await a.send("b", Note(0))
+                await trio.sleep(20)
+            assert (a.peer("b").state, a.downs) == ("down", ["b"] * count)
+            fabric.heal()
+            b = await cluster.start("b") if outage == "restart" else b
+
+
+@simulated
+async def test_a_peer_that_stops_is_down_and_one_that_forgets_us_is_not(fabric):
+    async with open_cluster(fabric) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b")
+        async with fabric.host("c").open_messenger("c", listen="0.0.0.0:1") as c:
+            cluster.addresses["c"] = "c:1"
+            async with open_background() as nursery:
+                await nursery.start(dispatch.Dispatcher(c).serve)
+                for name in "bc":
+                    await a.send(name, Note(0))
+                    await a.flush(name)
+        b.mark_down("a")
+        await trio.sleep(1)
+        assert a.downs == ["c"]
+
+
+@simulated
+async def test_a_messenger_with_no_dispatcher_is_named_at_both_ends(fabric, caplog):
+    async with (
+        open_cluster(fabric) as cluster,
+        fabric.host("b").open_messenger("b", listen="0.0.0.0:1") as b,
+        open_background() as nursery,
+    ):
+        await nursery.start(messenger.rpc.serve, b, messenger.rpc.Service())
+        a, cluster.addresses["b"] = await cluster.start("a"), "b:1"
+        await a.send("b", Note(0))
+        await trio.sleep(20)
+        assert a.downs == ["b"]
+        await nursery.start(dispatch.Dispatcher(b).serve)
+        await a.flush("b")
+    assert "no dispatcher serves there" in caplog.text
+    assert "b: a waits for dispatch, which is not served here" in caplog.text
+
+
+@simulated
+async def test_peer_says_what_is_known(fabric):
+    async with open_cluster(fabric) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b", mapped=False, advertise="nat:0")
+        with pytest.raises(dispatch.UnknownPeer):
+            a.peer("b")
+        assert b.peer("a") == dispatch.PeerStatus(
+            "a", "idle", cluster.addresses["a"], None, False, 0, None
+        )
+        await b.send("a", Note(0, bytes(MIB)))
+        assert b.peer("a").state == "connecting"
+        assert MIB < b.peer("a").queued_bytes < MIB + 1000
+        await b.flush("a")
+        types = {1: 1, 2: 1, 3: 1}
+        assert (
+            a.peer("b")
+            == b.peer("b")
+            == dispatch.PeerStatus("b", "up", "nat:1", b.messenger.incarnation, False, 0, types)
+        )
+        b.dispatcher.handler(dispatch.message(8, version=5)(make_dataclass("Late", [])))(print)
+        await trio.sleep(0.01)
+        assert a.peer("b").message_types == types | {8: 5}
+
+
+@simulated
+async def test_a_long_profile_crosses_a_small_window(fabric):
+    async with open_cluster(fabric, window=1024) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b")
+        for count in range(4, 400):
+            for daemon in a, b:
+                daemon.dispatcher.handler(dispatch.message(count)(make_dataclass("M", [])))(print)
+            if count in range(245, 275, 3) or count == 399:
+                a.mark_down("b")
+                await a.send("b", Note(count))
+                await a.flush("b")
+                assert len(a.peer("b").message_types) == len(b.peer("a").message_types) == count
 
 
 @simulated

@@ -1,0 +1,89 @@
+"""Writes one lane's outbox to its channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import trio
+
+from .._api.layer import Connection, LayerChannel, protected, silence, wait_for_room
+from .._errors import EncodeError
+from ..protocols.dispatch import Envelope
+from ._outbox import Outbox
+
+_MAX_SILENCE = 0.1  # an acknowledgement may be put off for half as long
+_FIRST_PAUSE, _MAX_PAUSE = 0.001, 0.05
+
+
+@protected
+class LaneWriter:
+    """Numbers are implied on the channel, and are written only where some are skipped."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        channel: LayerChannel,
+        outbox: Outbox,
+        on_dropped: Callable[[EncodeError], None],
+    ) -> None:
+        self._connection, self._channel = connection, channel
+        self._outbox, self._on_dropped = outbox, on_dropped
+        self._next = self._expected = 0  # the number to look for, and the one that is implied
+        self._sent = 0
+        self._resumed: trio.Event | None = None
+
+    def pause(self) -> None:
+        if self._resumed is None:
+            self._resumed = trio.Event()
+
+    def resume(self) -> None:
+        if self._resumed is not None:
+            self._resumed.set()
+            self._resumed = None
+
+    def finish(self) -> None:
+        """Note which messages have left this host, once `run` can write no more."""
+        self._outbox.backlog.on_disconnected(self._channel.count_transmitted())
+
+    async def run(self) -> None:
+        while True:
+            await self._write_next()
+
+    async def _write_next(self) -> None:
+        outbox = self._outbox
+        number, envelope = await outbox.next_from(self._next)
+        if self._resumed is not None:
+            return await self._resumed.wait()
+        self._next = number + 1
+        if envelope.deadline < math.inf and not await self._wait_to_leave(envelope):
+            return outbox.drop(number)
+        await trio.lowlevel.checkpoint_if_cancelled()  # another connection may have it by now
+        is_skip = number != self._expected
+        outbox.backlog.on_writing(number, self._sent + is_skip)
+        if is_skip:
+            await self._channel.public.send(number)
+            self._sent, self._expected = self._sent + 1, number
+        try:
+            await self._channel.send_encoded(envelope.parts)
+        except EncodeError as error:  # the peer's limit is below ours
+            self._on_dropped(error)
+            return outbox.drop(number)
+        self._sent, self._expected = self._sent + 1, number + 1
+        return None
+
+    async def _wait_to_leave(self, envelope: Envelope) -> bool:
+        """A channel cannot give a message back, so wait until this one would leave at once.
+
+        False means that its deadline has come first.
+        """
+        channel, pause = self._channel, _FIRST_PAUSE
+        with trio.move_on_at(envelope.deadline):
+            while True:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                await wait_for_room(channel.public, envelope.size)
+                if channel.has_caught_up() and silence(self._connection) < _MAX_SILENCE:
+                    return True
+                await trio.sleep(pause)
+                pause = min(2 * pause, _MAX_PAUSE)
+        return False
