@@ -12,6 +12,7 @@ import socket
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 
 import trio
@@ -273,7 +274,9 @@ async def daemons(m, address):
     @dispatcher.handler(Write)
     async def on_write(sender, write):
         if write.data == expected[write.number]:
-            await dispatcher.send(sender.name, Written(write.number))
+            can_reply = hasattr(sender, "reply")  # the release cannot, and must understand one
+            answer = sender.reply if can_reply else partial(dispatcher.send, sender.name)
+            await answer(Written(write.number))
             count(write.number)
 
     dispatcher.handler(Written)(lambda _, written: count(written.number))
