@@ -47,7 +47,14 @@ def test_every_setting_is_typed_parsed_and_documented_with_its_default():
     rows = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", manual, re.MULTILINE))
     assert set(rows) == names
     literal = {key: text.strip("`") for key, text in rows.items() if text.startswith("`")}
-    assert names - set(literal) == {"listen", "rails", "secret", "secret_file", "status_dir"}
+    assert names - set(literal) == {
+        "advertise",
+        "listen",
+        "rails",
+        "secret",
+        "secret_file",
+        "status_dir",
+    }
     assert resolve(literal) == Settings()
 
 

@@ -12,7 +12,7 @@ from .._errors import DecodeError
 from ..protocols.dispatch import Profile, Taken, WaitProbe
 from ._channels import DispatchChannels
 from ._context import DispatchContext, Recipient
-from ._turns import Source, Turn
+from ._turns import SourceLane, Turn
 from ._writer import LaneWriter
 
 _ACKNOWLEDGE_AFTER = 0.001  # so that one covers many messages
@@ -33,7 +33,7 @@ class SessionConnection:
         self._context, self.channels, self._session = context, channels, session
         self._taken = taken  # shared with the session's other connections
         name, lanes = channels.peer.name, channels.lanes
-        self._sources = [Source(name, slot, lane) for lane in range(len(lanes))]
+        self._sources = [SourceLane(name, slot, lane) for lane in range(len(lanes))]
         self._reply = context.replier(name, session)
         on_dropped = partial(context.handlers.dropped, f"for {name}")
         self._writers = [

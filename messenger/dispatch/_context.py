@@ -17,7 +17,7 @@ from ._handlers import Handlers, OnError
 from ._messages import type_of
 from ._policy import LOSSLESS, LOSSY, Policies, Policy
 from ._queue import SendQueue
-from ._turns import Source, Turn, Turns
+from ._turns import SourceLane, Turn, Turns
 from ._waits import WaitGraph
 
 Callback = Callable[[str], object]
@@ -97,7 +97,7 @@ class DispatchContext:
 
         return reply
 
-    def notify(self, callback: Callback | None, source: Source, session: object) -> None:
+    def notify(self, callback: Callback | None, source: SourceLane, session: object) -> None:
         """Call it with the peer's name, in turn with the messages of that source."""
 
         async def job(turn: Turn) -> None:

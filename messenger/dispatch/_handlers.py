@@ -25,7 +25,7 @@ class _Answerable:
     """Holds what is no field, so that a `Sender` can still be compared, copied and pickled."""
 
     __slots__ = ("_reply",)
-    _reply: Reply | None
+    _reply: Reply
 
 
 @final
@@ -42,7 +42,8 @@ class Sender(_Answerable):
     _route: InitVar[Reply | None] = None
 
     def __post_init__(self, _route: Reply | None) -> None:
-        object.__setattr__(self, "_reply", _route)
+        if _route:
+            object.__setattr__(self, "_reply", _route)
 
     @trio.lowlevel.enable_ki_protection
     async def reply(self, message: object) -> None:
@@ -50,8 +51,10 @@ class Sender(_Answerable):
 
         It is dropped if the peer has restarted, or either end has forgotten the other.
         """
-        if (reply := getattr(self, "_reply", None)) is None:
-            raise ConfigError("only the sender that a handler was given can be replied to")
+        try:
+            reply = self._reply
+        except AttributeError:
+            raise ConfigError("only the sender that a handler was given can reply") from None
         await reply(message)
 
 

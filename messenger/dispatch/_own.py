@@ -11,7 +11,7 @@ from .._errors import DecodeError
 from ..protocols.dispatch import LANE_COUNT, Envelope, WaitProbe
 from ._context import DispatchContext
 from ._table import PeerStatus
-from ._turns import Source, Turn
+from ._turns import SourceLane, Turn
 
 
 @protected
@@ -31,7 +31,7 @@ class OwnSession:
 
     def start(self) -> None:
         for lane in range(LANE_COUNT):
-            source, job = Source(self.peer.name, 0, lane), partial(self._deliver, lane)
+            source, job = SourceLane(self.peer.name, 0, lane), partial(self._deliver, lane)
             self._context.turns.start(self._context.nursery, source, self, job)
 
     async def put(self, lane: int, envelope: Envelope, type_name: str) -> None:
@@ -39,7 +39,7 @@ class OwnSession:
             await self.queue.put(lane, envelope, type_name)
 
     def _on_probe(self, probe: WaitProbe) -> None:
-        self._context.graph.on_probe(Source(self.peer.name, 0, probe.lane), probe.hops)
+        self._context.graph.on_probe(SourceLane(self.peer.name, 0, probe.lane), probe.hops)
 
     async def _deliver(self, lane: int, turn: Turn) -> None:
         while True:

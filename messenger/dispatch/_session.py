@@ -45,7 +45,7 @@ from ..protocols.errors import ProtocolError, Reason
 from ._channels import TRY_AGAIN, DispatchChannels
 from ._connection import SessionConnection
 from ._context import Callback, DispatchContext
-from ._turns import Source
+from ._turns import SourceLane
 
 _FIRST_WAIT, _MAX_WAIT = 0.05, 5.0
 _OWNER_WAIT = 0.5  # between looks for the owner, while another process has the name
@@ -375,7 +375,7 @@ class Session:
         self._notify(callbacks.on_restart if restarted else callbacks.on_reset)
 
     def _notify(self, callback: Callback | None) -> None:
-        self._context.notify(callback, Source(self.name, self.slot, NORMAL), self)
+        self._context.notify(callback, SourceLane(self.name, self.slot, NORMAL), self)
 
     def drop(self, why: str) -> None:
         """As `mark_down`, when the user has not asked for it."""

@@ -12,7 +12,7 @@ import trio
 from .._api.layer import protected
 from ._context import DispatchContext
 from ._session import Session
-from ._turns import Source
+from ._turns import SourceLane
 
 State = Literal["idle", "connecting", "up", "down"]
 _DOWN = -1  # a lane for `on_down`, which must not wait for a connection's messages to end
@@ -87,7 +87,7 @@ class SessionTable:
     def report_down(self, name: str) -> None:
         if name not in self._down and not any(map(Session.is_up, self.named(name))):
             self._down.add(name)
-            self._context.notify(self._context.callbacks.on_down, Source(name, 0, _DOWN), None)
+            self._context.notify(self._context.callbacks.on_down, SourceLane(name, 0, _DOWN), None)
 
     def report_lost(self, name: str) -> None:
         if (address := self._context.addresses.get(name)) is None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import trio
 
 
-class Source(NamedTuple):
+class SourceLane(NamedTuple):
     """Where messages come from. Those of one source are handled one at a time."""
 
     name: str
@@ -24,7 +24,7 @@ class Turn:
     """A task that runs the handlers of one source, or a callback among them."""
 
     owner: Turns
-    source: Source
+    source: SourceLane
     session: object
     task: trio.lowlevel.Task
     doing: str = "a callback"
@@ -44,12 +44,12 @@ class Turns:
     """Starts one dispatcher's turns."""
 
     def __init__(self) -> None:
-        self._last: dict[Source, trio.Event] = {}
+        self._last: dict[SourceLane, trio.Event] = {}
 
     def start(
         self,
         nursery: trio.Nursery,
-        source: Source,
+        source: SourceLane,
         session: object,
         job: Callable[[Turn], Awaitable[None]],
     ) -> None:

@@ -24,7 +24,7 @@ from ..protocols.dispatch import MAX_HOPS, Hop
 from ..protocols.errors import Reason
 from ._handlers import Handlers
 from ._outbox import Outbox
-from ._turns import Source, Turn
+from ._turns import SourceLane, Turn
 
 _WARN_AFTER = 10.0
 _CURE = (
@@ -68,7 +68,7 @@ class WaitGraph:
         self._name, self._incarnation, self._handlers = name, incarnation, handlers
         self._numbers = itertools.count()
         self._by_outbox: dict[Outbox, _Blocked] = {}
-        self._by_source = defaultdict[Source, dict[Wait, None]](dict)
+        self._by_source = defaultdict[SourceLane, dict[Wait, None]](dict)
 
     @contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:
@@ -105,7 +105,7 @@ class WaitGraph:
     def _identify(self, outbox: Outbox) -> tuple[int, int, int]:
         return self._incarnation, self._by_outbox[outbox].number, outbox.backlog.taken
 
-    def on_probe(self, source: Source, hops: list[Hop]) -> None:
+    def on_probe(self, source: SourceLane, hops: list[Hop]) -> None:
         """The last of these waits for the handler of `source`, and knows all that it has taken."""
         # A handler with several waits is held up by each, so to follow one is enough.
         wait = next(iter(self._by_source.get(source, ())), None)
