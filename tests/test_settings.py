@@ -47,7 +47,8 @@ def test_every_setting_is_typed_parsed_and_documented_with_its_default():
     rows = dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", manual, re.MULTILINE))
     assert set(rows) == names
     literal = {key: text.strip("`") for key, text in rows.items() if text.startswith("`")}
-    assert names - set(literal) == {"listen", "rails", "secret", "secret_file", "status_dir"}
+    files = "secret_file", "certificate_file", "key_file", "ca_file", "crl_file"
+    assert names - set(literal) == {"listen", "rails", "secret", "status_dir", *files}
     assert resolve(literal) == Settings()
 
 

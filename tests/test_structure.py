@@ -50,6 +50,7 @@ OPAQUE = ["messenger.protocols.connection", "messenger.protocols.paths"]
 PURE_LIBRARIES = {
     *("__future__", "collections", "dataclasses", "enum", "functools", "hashlib", "heapq", "hmac"),
     *("ipaddress", "math", "struct", "types", "typing", "cryptography", "msgpack"),
+    *("datetime", "itertools", "OpenSSL"),
 }
 # Their classes are public, so what they offer each other has to begin with an underscore.
 SHARE_PRIVATE_MEMBERS = {"_api", "testing"}

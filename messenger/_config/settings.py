@@ -17,6 +17,7 @@ from .secrets import parse_secrets, read_secret
 from .units import GIB, KIB, MIB, boolean, choice, count, seconds, size
 
 StrPath = str | os.PathLike[str]
+CERTIFICATE_FILES = ("certificate_file", "key_file", "ca_file", "crl_file")
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,12 @@ class Settings:
     fallback: Literal["any", "rails"] = "any"
 
     secret: tuple[bytes, ...] = field(default=(), repr=False)
+    secret_file: tuple[Path, ...] = field(default=(), compare=False)
+    """Where `secret` was read from, to read it again."""
+    certificate_file: Path | None = None
+    key_file: Path | None = None
+    ca_file: Path | None = None
+    crl_file: Path | None = None
     insecure: bool = False
     encrypt: bool = True
 
@@ -57,8 +64,13 @@ class Settings:
     status_dir: Path | None = None
 
     @property
+    def authenticates(self) -> bool:
+        """Whether it has a secret or certificates."""
+        return bool(self.secret) or any(getattr(self, key) for key in CERTIFICATE_FILES)
+
+    @property
     def may_leave_loopback(self) -> bool:
-        return bool(self.secret or self.insecure)
+        return self.authenticates or self.insecure
 
 
 class Options(TypedDict, total=False):
@@ -71,6 +83,10 @@ class Options(TypedDict, total=False):
 
     secret: bytes | str | Sequence[bytes | str] | None
     secret_file: StrPath | Sequence[StrPath] | None
+    certificate_file: StrPath | None
+    key_file: StrPath | None
+    ca_file: StrPath | None
+    crl_file: StrPath | None
     insecure: bool
     encrypt: bool
 
@@ -127,6 +143,12 @@ def _secret_files(value: object) -> tuple[Path, ...]:
     return tuple(parse_path(path, "secret_file") for path in paths or [""])
 
 
+def _pem_file(value: object, name: str) -> Path:
+    if "-----BEGIN" in str(path := parse_path(value, name)):  # it may be a key, so it is not shown
+        raise ConfigError(f"{name} takes the path of a file, not the PEM itself.")
+    return path
+
+
 _DAY = 86400.0
 PARSERS: dict[str, Callable[[Any], Any]] = {
     "listen": _listen,
@@ -135,6 +157,7 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     "fallback": partial(choice, among=("any", "rails")),
     "secret": parse_secrets,
     "secret_file": _secret_files,
+    **{key: partial(_pem_file, name=key) for key in CERTIFICATE_FILES},
     "insecure": boolean,
     "encrypt": boolean,
     "window": partial(size, least=MIN_WINDOW),
@@ -184,7 +207,7 @@ def parse(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def build(parsed: Mapping[str, Any]) -> Settings:
     values = dict(parsed)
-    if paths := values.pop("secret_file", None):
+    if paths := values.get("secret_file"):
         values["secret"] = tuple(map(read_secret, paths))
     return Settings(**values)
 

@@ -17,7 +17,7 @@ from .._errors import ConfigError
 from .._log import log
 from ..fabric.selectors import suggest
 from .service_links import is_injected
-from .settings import PARSERS, Settings, StrPath, build, parse, parse_path
+from .settings import CERTIFICATE_FILES, PARSERS, Settings, StrPath, build, parse, parse_path
 from .units import MIB, decode
 
 Values = dict[str, Any]
@@ -160,8 +160,8 @@ def _parse_table(table: Values, folder: Path, prefix: str = "") -> Values:
     values = parse(table)
     if "secret_file" in values:
         values["secret_file"] = tuple(folder / path for path in values["secret_file"])
-    if "status_dir" in values:
-        values["status_dir"] = folder / values["status_dir"]
+    for key in values.keys() & {*CERTIFICATE_FILES, "status_dir"}:
+        values[key] = folder / values[key]
     return values
 
 

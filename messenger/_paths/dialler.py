@@ -27,8 +27,10 @@ _WAITS = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 
 def need_secret(doing: str) -> ConfigError:
     return ConfigError(
-        f"{doing} goes beyond loopback, so it needs a secret. Give every host the same secret= "
-        "(`messenger keygen FILE` makes one), or on a network that you trust say insecure=True."
+        f"{doing} goes beyond loopback, so it needs a secret or certificates. Give every host the "
+        "same secret= (`messenger keygen FILE` makes one), or give each its certificate_file=, "
+        "key_file= and ca_file= (`messenger cert` makes them), or on a network that you trust say "
+        "insecure=True."
     )
 
 

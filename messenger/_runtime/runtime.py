@@ -41,7 +41,7 @@ class Runtime:
             name=name,
             incarnation=int.from_bytes(platform.random(8)),
             features=features.ALL,
-            encrypt=settings.encrypt and bool(settings.secret),
+            encrypt=settings.encrypt and settings.authenticates,
             require_rdma=settings.rdma == "require",
             rails_only=settings.fallback == "rails",
             window=settings.window,

@@ -35,7 +35,7 @@ def config(file: str | None, name: str | None, as_json: bool) -> None:
     loaded = load(name, file, {})
     settings = {
         key: {"value": _value(loaded, key), "source": loaded.sources.get(key, "default")}
-        for key in (field.name for field in fields(Settings))
+        for key in (field.name for field in fields(Settings) if field.name != "secret_file")
     }
     if as_json:
         print_json({"name": name, "tables": loaded.tables, "settings": settings})
@@ -67,6 +67,8 @@ def _value(loaded: Configuration, key: str) -> Any:
             return [str(selector) for selector in value]
         case "status_dir":
             return str(locate(value))
+        case _ if isinstance(value, os.PathLike):
+            return str(value)
     return "inf" if value == math.inf else value
 
 

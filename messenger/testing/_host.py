@@ -41,7 +41,7 @@ class Host:
 
         If the host restarts, the body is cancelled and the block ends quietly.
         """
-        if not options.get("secret"):
+        if not (options.get("secret") or options.get("certificate_file")):
             options.setdefault("insecure", True)
         settings = replace(resolve(options), spin=0.0)
         with trio.CancelScope() as program:
