@@ -32,3 +32,23 @@ groups:
           description: >-
             See the codes in messenger_rpc_client_errors_total, and run `messenger status`
             on its servers for the calls that are running.
+      - alert: MessengerCertificateNeedsCare
+        # "Expiring" is the last fifth of a lifetime, or 30 days, so a timely renewal never fires it.
+        expr: sum by (instance, messenger, reason) (messenger_certificate_problems) > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.messenger }} has {{ $labels.reason }}"
+          description: >-
+            Its log on {{ $labels.instance }} names the certificate or list, and the cure.
+      - alert: MessengerFileIsBad
+        expr: sum by (instance, messenger, file) (messenger_bad_file) > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.messenger }} cannot use its new {{ $labels.file }}"
+          description: >-
+            It goes on with what the file held before, but might not start again.
+            Its log on {{ $labels.instance }} says what is wrong.

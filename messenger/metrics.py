@@ -16,11 +16,13 @@ from ._api.layer import (
     BUCKETS,
     OTHER,
     ByteCounts,
+    InForce,
     Messenger,
     MeterTable,
     MethodMeter,
     call_meters,
     count_bytes,
+    credentials_of,
     is_open,
 )
 from ._errors import ConfigError
@@ -52,6 +54,9 @@ _GAUGES = {
     "rails": ("Rails, by local card and state.", (*_CARD, "state")),
     "rtt_seconds": ("The longest round trip among the active rails to a peer.", ("peer",)),
     "tcp_fallback": ("Connections whose payload is on TCP, and why.", ("peer", "reason")),
+    "expiry_timestamp_seconds": ("When the first certificate or list in a file ends.", ("file",)),
+    "certificate_problems": ("What is wrong with its certificates, or soon will be.", ("reason",)),
+    "bad_file": ("1 while a file cannot be used, and what it held before is.", ("file",)),
     "rpc_server_running_calls": ("Calls whose handlers are running.", ()),
     "rpc_server_waiting_calls": ("Calls that have arrived, and wait to start.", ()),
 }
@@ -71,6 +76,7 @@ class _Reading:
     running: int | None
     """None if it has never served, or does not answer. Likewise `waiting`."""
     waiting: int | None
+    credentials: InForce
 
 
 def _read(messenger: Messenger) -> _Reading:
@@ -85,6 +91,7 @@ def _read(messenger: Messenger) -> _Reading:
         made=_copy(calls.made),
         running=len(running) if has_served else None,
         waiting=waiting if has_served else None,
+        credentials=credentials_of(messenger),
     )
 
 
@@ -190,6 +197,8 @@ def _samples(reading: _Reading) -> dict[str, dict[tuple[str, ...], float]]:
         rtt[(peer,)] = max([rtt.get((peer,), 0), *(rail.rtt or 0 for rail in active)])
         if active and all(rail.transport == "tcp" for rail in active):
             fallback[peer, active[0].reason.code if active[0].reason else ""] += 1
+    credentials = reading.credentials
+    expiries = credentials.certificates.expiries() if credentials.certificates else {}
     return {
         "up": {(): reading.up},
         "connections": {(): len(reading.connections)},
@@ -197,6 +206,9 @@ def _samples(reading: _Reading) -> dict[str, dict[tuple[str, ...], float]]:
         "rails": {**rails},
         "rtt_seconds": {labels: value for labels, value in rtt.items() if value},
         "tcp_fallback": {**fallback},
+        "expiry_timestamp_seconds": {(file,): end for file, end in expiries.items()},
+        "certificate_problems": {**Counter((each.code,) for each in credentials.problems)},
+        "bad_file": {(file,): file in dict(credentials.refused) for file in credentials.watched},
         "rpc_server_running_calls": {} if reading.running is None else {(): reading.running},
         "rpc_server_waiting_calls": {} if reading.waiting is None else {(): reading.waiting},
         "sent_bytes": {**reading.counts.sent},

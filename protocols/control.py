@@ -96,11 +96,25 @@ class ProbeFailed:
     lane: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Renew:
+    """From a listener: begin a `Renewal`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Flight:
+    """One end's turn in a `Renewal`."""
+
+    data: bytes
+    proof: bytes
+    """Empty but in its last."""
+
+
 PathMessage: TypeAlias = (
     RailDown | Drain | NewOffer | LinkRequest | LinkReady | LinkRefused | ProbeFailed
 )
-"""Those for the path machine. The core acts on the rest, and on `RailDown` if the rail is up."""
-Message: TypeAlias = RailStalled | Close | PathMessage
+"""Those for the path machine. The core acts on `RailDown` too, if the rail is up."""
+Message: TypeAlias = RailStalled | Close | PathMessage | Renew | Flight
 
 
 def encode(message: Message) -> bytes:
@@ -126,6 +140,10 @@ def encode(message: Message) -> bytes:
         case ProbeFailed(rail, dialler, listener, reason, step, lane):
             items = ["failed", rail, dialler.to_wire(), listener.to_wire(), reason.to_wire(), step]
             items += [lane] if lane else []
+        case Renew():
+            items = ["renew"]
+        case Flight(data, proof):
+            items = ["tls", data, proof]
         case _:
             assert_never(message)
     return frames.pack(items)
@@ -157,6 +175,10 @@ def decode(body: Body, *, from_dialler: bool) -> Message | None:
             ends = Endpoint.from_wire(dialler), Endpoint.from_wire(listener)
             known = step if step in get_args(Step) else None
             return ProbeFailed(rail, *ends, Reason.from_wire(reason), known, _lane(rest))
+        case ["renew", *_] if not from_dialler:
+            return Renew()
+        case ["tls", bytes(data), bytes(proof), *_]:
+            return Flight(data, proof)
         case [str(), *_]:
             return None
     raise ProtocolError("the peer sent a malformed control message")

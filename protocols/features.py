@@ -22,5 +22,7 @@ POOLS: Final = 256
 """An RDMA link's slots may be small, and may change their size."""
 CALLS: Final = 512
 """RPC has metadata and error codes, and a server says when a call starts and when it stops."""
+CERTIFICATE: Final = 1024
+"""The sender has a certificate. It is not in `ALL`, since that depends on its settings."""
 
 ALL: Final = SEEN | RECUT | MANY_PARTS | TUPLE_KEYS | PUSH | MEMORY | LANES | POOLS | CALLS

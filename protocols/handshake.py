@@ -11,6 +11,10 @@ prologue, so nothing in it can be changed. Message 1 can be replayed, so the lis
 nothing before the request, which only the holder of the fresh key could write. With no secret the
 same steps run under a key that everyone knows.
 
+With certificates a TLS handshake comes first, in envelopes too, and exports Noise's key. The
+dialler's Noise message 1 follows its last flight at once. Each end judges the other's chain only
+once Noise has keys, so that a refusal is authenticated and can say why.
+
 The last two messages may be padded, which makes the handshake a probe of the path's MTU.
 """
 
@@ -20,19 +24,21 @@ import hmac
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
 from . import features, frames
 from .errors import ProtocolError, Reason, printable
 from .noise import Noise, derive
 from .records import Cipher, Damaged
+from .tls import MAX_FLIGHT, Identity, Tls
+from .trust import Chain
 
 VERSION: Final = 1
 MIN_WINDOW: Final = 1024
 
 ENVELOPE = struct.Struct("<4sHHI")
 _MAGIC = b"MSGR"
-_OPEN, _SECRET, _REFUSAL = range(3)
+_OPEN, _SECRET, _REFUSAL, _CERTIFICATE = range(4)
 _UNAUTHENTICATED_SIZE = 4096
 _HELLO_FIELDS = {  # each key of wire version 1, the field that it holds, and its type
     "name": ("name", str),
@@ -51,11 +57,34 @@ _HELLO_FIELDS = {  # each key of wire version 1, the field that it holds, and it
 class Refused(ProtocolError):
     """The handshake cannot go on. Send `reply`, if there is one, and close."""
 
-    def __init__(self, reason: Reason, reply: bytes = b"", *, authentic: bool = False) -> None:
+    def __init__(
+        self, reason: Reason, reply: bytes = b"", *, authentic: bool = False, final: bool = False
+    ) -> None:
         super().__init__(reason)
         self.reason, self.reply = reason, reply
         self.authentic = authentic
         """Whether the peer's key vouches for it. Anyone on the path could have sent another."""
+        self.final = final
+        """Whether the peer has also ended the connections that our certificate made."""
+
+
+class Verifier(Protocol):
+    """What a handshake needs of an end that has certificates."""
+
+    @property
+    def identity(self) -> Identity: ...
+
+    def check(self, chain: Chain, name: str | None) -> Reason | None:
+        """Why the chain does not prove the name now. None is any name."""
+
+    def was_cut_off(self, chain: Chain) -> bool: ...
+
+
+class Chains(NamedTuple):
+    """What the two ends showed each other."""
+
+    ours: Chain
+    theirs: Chain
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +191,16 @@ _REFUSALS = {
     for reason in [
         Reason("wrong_secret", "the ends have no secret in common", _SAME_SECRET),
         Reason("secret_missing", "one end has a secret and the other has none", _SAME_SECRET),
+        Reason(
+            "certificate_missing",
+            "one end uses certificates and the other has none",
+            "Give both ends certificates, or while a cluster moves over, both the same secret.",
+        ),
+        Reason(
+            "tls_failed",
+            "the TLS handshake failed",
+            "See the listener's log, and run `messenger doctor` at both ends.",
+        ),
         Reason("wrong_version", "the ends speak different wire versions", "Upgrade the older."),
         Reason(
             "handshake_too_large",
@@ -178,10 +217,10 @@ _REFUSALS = {
 
 
 def refusal(code: str, detail: str = "") -> Refused:
-    reason = _REFUSALS[code]
-    return Refused(
-        replace(reason, detail=detail or reason.detail), _envelope(_REFUSAL, code.encode())
-    )
+    reason, reply = _REFUSALS[code], _envelope(_REFUSAL, code.encode())
+    if code == "certificate_missing":  # release 1 reads only the first, and knows only its cure
+        reply = _envelope(_REFUSAL, b"secret_missing") + reply
+    return Refused(replace(reason, detail=detail or reason.detail), reply)
 
 
 def _foreign(start: bytes) -> Refused:
@@ -203,11 +242,22 @@ class Handshake:
     """One end of one link's handshake, driven by `LinkHandshake`.
 
     Read exactly `wanted` bytes at a time, so that none of the first record is taken.
+
+    With a `verifier` a dialler uses TLS, and a listener takes TLS as well as any `keys`.
     """
 
-    def __init__(self, hello: Hello, keys: Sequence[bytes], ephemeral: bytes, limit: int) -> None:
-        self._hello = hello
-        self._flag = _SECRET if keys else _OPEN
+    def __init__(
+        self,
+        hello: Hello,
+        keys: Sequence[bytes],
+        ephemeral: bytes,
+        limit: int,
+        verifier: Verifier | None = None,
+    ) -> None:
+        self._hello, self._verifier = hello, verifier
+        self._flag = _SECRET if keys else _CERTIFICATE if verifier else _OPEN
+        self._tls: Tls | None = None
+        self._is_dialler = False
         self._keys = keys or [key_of(b"")]
         self._ephemeral = ephemeral
         self._limit = limit
@@ -219,6 +269,12 @@ class Handshake:
         self.wanted = ENVELOPE.size
         self.seen: Seen | None = None
         """What the listener has said of a dialled link."""
+        self.chains: Chains | None = None
+        """Set once a certificate has proved the name in the peer's hello."""
+        self.link_keys: list[bytes] = []
+        """For the negotiated links of a connection that this makes: one key, or none."""
+        self.refusal: Refused | None = None
+        """Of our certificate, in the listener's answer. See who that is before believing it."""
 
     def feed(self, data: bytes) -> bytes | None:
         """Return the next message once it is whole."""
@@ -237,9 +293,13 @@ class Handshake:
         if flag == _REFUSAL:
             if (code := message.decode("latin-1")) not in _REFUSALS:
                 raise ProtocolError("the other end refused the handshake")
-            raise Refused(_REFUSALS[code])
+            is_ours = self._tls and code == "secret_missing"  # as release 1 refuses TLS
+            raise Refused(_REFUSALS["certificate_missing" if is_ours else code])
+        if flag == _CERTIFICATE and self._verifier and not (self._tls or self._noise):
+            self._flag, self._tls = flag, Tls(self._verifier.identity, dialler=False)
         if flag != self._flag:
-            raise refusal("secret_missing")
+            is_tls = _CERTIFICATE in (flag, self._flag)
+            raise refusal("certificate_missing" if is_tls else "secret_missing")
         return message
 
     def _open_envelope(self) -> tuple[int, int]:
@@ -247,20 +307,51 @@ class Handshake:
         if version != VERSION:
             detail = f"the ends speak wire versions {VERSION} and {version}"
             raise refusal("wrong_version", detail)
-        limit = self._limit if self._ciphers else _UNAUTHENTICATED_SIZE
+        limit = MAX_FLIGHT if self.is_in_tls else _UNAUTHENTICATED_SIZE
+        limit = self._limit if self._ciphers else limit
         if size > limit:
             detail = f"a handshake message of {size} bytes is over the limit of {limit}"
             raise refusal("handshake_too_large", detail)
         return flag, size
 
     def greet(self) -> bytes:
-        """The dialler's first message, under its first key."""
+        """The dialler's first message."""
+        self._is_dialler = True
+        if not self._verifier:
+            return self._begin_noise()
+        self._flag, self._tls = _CERTIFICATE, Tls(self._verifier.identity, dialler=True)
+        return self.answer_flight(b"")
+
+    def answer_flight(self, flight: bytes) -> bytes:
+        """What to send for each message that comes while `is_in_tls`. It may be nothing."""
+        tls = self._tls
+        assert tls
+        try:
+            answer = tls.advance(flight)
+        except ProtocolError as error:
+            raise refusal("tls_failed", str(error)) from None
+        data = _envelope(self._flag, answer) if answer else b""
+        if not tls.is_done:
+            return data
+        self._keys, self.link_keys = [tls.export(b"handshake")], [tls.export(b"links")]
+        self._prologue = _envelope(self._flag, b"")[:8] + tls.transcript
+        return data + self._begin_noise() if self._is_dialler else data
+
+    def _begin_noise(self) -> bytes:
         self._noise = Noise(self._keys[0], self._prologue, self._ephemeral)
+        if self._flag == _SECRET:
+            self.link_keys = [self._keys[0]]
         return _envelope(self._flag, self._noise.write(b""))
 
     def answer(self, greeting: bytes, seen: Seen | None = None) -> bytes:
         """The listener's first message, under whichever of its keys the dialler used."""
-        hello = self._hello.to_wire() | ({"seen": seen.to_wire()} if seen else {})
+        hello = self._hello.to_wire()
+        if fault := self._check(None):
+            assert self._tls and self._verifier
+            is_final = self._verifier.was_cut_off(self._tls.peer)
+            hello |= {"refused": fault.to_wire(), "final": is_final}
+        elif seen:
+            hello |= {"seen": seen.to_wire()}
         for key in self._keys:
             noise = Noise(key, self._prologue, self._ephemeral)
             try:
@@ -268,23 +359,42 @@ class Handshake:
                 reply = noise.write(frames.pack(hello))
             except (Damaged, ValueError):  # the latter is a public key of low order
                 continue
+            if fault:
+                raise Refused(fault, _envelope(self._flag, reply))
+            if self._flag == _SECRET:
+                self.link_keys = [key]
             receiving, sending = map(Cipher, noise.split())
             self._noise, self._ciphers = noise, (sending, receiving)
             return _envelope(self._flag, reply)
-        raise refusal("wrong_secret")
+        raise refusal("tls_failed" if self._tls else "wrong_secret")
 
     def read_answer(self, answer: bytes) -> Hello:
         assert self._noise
         try:
             payload = self._noise.read(answer)
         except Damaged:
-            raise Refused(_REFUSALS["wrong_secret"]) from None
+            raise Refused(_REFUSALS["tls_failed" if self._tls else "wrong_secret"]) from None
         sending, receiving = map(Cipher, self._noise.split())
         self._ciphers = sending, receiving
-        hello = Hello.from_wire(fields := frames.unpack(payload))
+        hello = self.read_hello(fields := frames.unpack(payload))
+        if self.chains and "refused" in fields:
+            reason, is_final = Reason.from_wire(fields["refused"]), fields.get("final") is True
+            self.refusal = Refused(reason, authentic=True, final=is_final)
         if hello.features & features.SEEN:
             self.seen = Seen.from_wire(fields.get("seen"))
         return hello
+
+    def read_hello(self, value: object) -> Hello:
+        """Raises `Refused` unless the peer's certificate, if it showed one, proves its name."""
+        hello = Hello.from_wire(value)
+        if fault := self._check(hello.name):
+            raise self.refuse(fault)
+        if self._tls:
+            self.chains, self._tls = Chains(self._tls.identity.chain, self._tls.peer), None
+        return hello
+
+    def _check(self, name: str | None) -> Reason | None:
+        return self._verifier.check(self._tls.peer, name) if self._tls and self._verifier else None
 
     def seal(self, fields: dict[str, Any], pad_to: int = 0) -> bytes:
         """Any later message. A request also carries our Hello."""
@@ -311,8 +421,16 @@ class Handshake:
         return hmac.digest(ticket, bytes([dialler]) + self._noise.hash, "sha256")
 
     @property
+    def has_begun_tls(self) -> bool:
+        return self._tls is not None or self.chains is not None
+
+    @property
+    def is_in_tls(self) -> bool:
+        return self._tls is not None and not self._tls.is_done
+
+    @property
     def has_keys(self) -> bool:
-        """Whether the first two messages have passed."""
+        """Whether Noise's two messages have passed."""
         return self._ciphers is not None
 
     @property

@@ -13,7 +13,17 @@ VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 PREFIX = ROOT / f"build/python{VERSION}-aarch64"
 CC = "aarch64-linux-gnu-gcc"
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-PACKAGES = ["cffi", "click", "cryptography", "msgpack", "msgspec", "pyroute2", "rich", "trio"]
+PACKAGES = [
+    "cffi",
+    "click",
+    "cryptography",
+    "msgpack",
+    "msgspec",
+    "pyopenssl",
+    "pyroute2",
+    "rich",
+    "trio",
+]
 PACKAGES += ["hypothesis", "pytest", "pytest-timeout", "pytest-trio"]
 TESTS = [
     *("tests/test_native.py", "tests/fuzz"),

@@ -55,7 +55,9 @@ class Authority:
         builder = builder.public_key(key.public_key()).serial_number(serial)
         builder = builder.not_valid_before(date(starts)).not_valid_after(date(lasts))
         for each in extensions:
-            builder = builder.add_extension(each, isinstance(each, x509.BasicConstraints))
+            is_only_name = isinstance(each, x509.SubjectAlternativeName) and not subject
+            is_critical = is_only_name or isinstance(each, x509.BasicConstraints | x509.KeyUsage)
+            builder = builder.add_extension(each, is_critical)
         return builder.sign(self.key, _digest(self.key))
 
     def issue(self, name, *, key=None, starts=-60, lasts=90 * DAY, extensions=None):

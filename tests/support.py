@@ -105,6 +105,12 @@ async def active(connection, transport, count):
     await until(connection, lambda: len(rails(connection, transport, "active")) == count)
 
 
+def reset(fabric):
+    """Break every rail of the dialler of `connected`."""
+    for card in fabric.host("a").cards:
+        card.reset()
+
+
 async def transfer(sender, receiver, messages):
     """Send them all, and check that they arrive whole and in order."""
 

@@ -155,7 +155,7 @@ async def test_the_secret_alone_does_not_join_another_s_connection(fabric):
         runtime = other._runtime
         runtime.hello = replace(runtime.hello, incarnation=link.a.incarnation)
         handshake = LinkHandshake(
-            runtime, await runtime.platform.dialled.dial("b", 6800), runtime.keys
+            runtime, await runtime.platform.dialled.dial("b", 6800), runtime.credentials.keys
         )
         await handshake.begin()
         request = {
@@ -302,7 +302,9 @@ def test_any_request_is_refused_cleanly(fields):
             runtime, ticket = link.a._runtime, link.ab._paths._agreement.ticket
             for joining in False, True:
                 handshake = LinkHandshake(
-                    runtime, await runtime.platform.dialled.dial("b", 6800), runtime.keys
+                    runtime,
+                    await runtime.platform.dialled.dial("b", 6800),
+                    runtime.credentials.keys,
                 )
                 await handshake.begin()
                 sound = {"rail": 50, "offer": link.ab._paths._machine.ours.to_wire()}

@@ -14,6 +14,7 @@ from typing import Any
 
 import trio
 
+from .._config.reloading import InForce
 from .._config.units import size as parse_size
 from .._driver.codec import Codec
 from .._driver.copying import snapshot
@@ -51,6 +52,7 @@ __all__ = [
     "CurrentTask",
     "Encoded",
     "Encoder",
+    "InForce",
     "LayerChannel",
     "Messenger",
     "MeterTable",
@@ -69,6 +71,7 @@ __all__ = [
     "close_soon",
     "connect_timeout",
     "count_bytes",
+    "credentials_of",
     "end",
     "end_sleep",
     "fail",
@@ -229,6 +232,10 @@ def chance(messenger: Messenger) -> float:
 
 def call_meters(source: Messenger | Connection) -> CallMeters:
     return source._runtime.calls
+
+
+def credentials_of(messenger: Messenger) -> InForce:
+    return messenger._runtime.credentials.in_force
 
 
 def is_open(messenger: Messenger) -> bool:

@@ -19,7 +19,7 @@ from .._paths.acceptor import Acceptor
 from .._paths.dialler import need_secret
 from .._runtime.interrupts import protected, protected_context
 from .._runtime.platform import Linux, Platform
-from .._runtime.runtime import Runtime
+from .._runtime.runtime import Admit, Runtime
 from .._runtime.tasks import open_background
 from .._statistics import ConnectionStatistics, MessengerStatistics, RailEvent
 from ..fabric.address import Address, is_loopback, parse_address
@@ -32,26 +32,35 @@ from .memory import Buffer, Region
 
 
 def open_messenger(
-    name: str, *, config: StrPath | None = None, **options: Unpack[Options]
+    name: str,
+    *,
+    config: StrPath | None = None,
+    admit: Admit | None = None,
+    **options: Unpack[Options],
 ) -> AbstractAsyncContextManager[Messenger]:
     """Open a named endpoint. docs/configuration.md lists the options.
 
     They override `MESSENGER_*` variables, which override the TOML file that `config` names.
 
+    `admit`, plain or async, is given the `Peer` of each new connection, dialled or accepted. It
+    refuses that peer unless it returns true.
+
     Leaving normally closes every connection cleanly. Leaving by an exception or by cancellation
     aborts them.
     """
     check_name(name, "a messenger")
-    return open_here(name, load(name, config, options).settings)
+    return open_here(name, load(name, config, options).settings, admit)
 
 
 @protected_context
-async def open_here(name: str, settings: Settings) -> AsyncIterator[Messenger]:
+async def open_here(
+    name: str, settings: Settings, admit: Admit | None = None
+) -> AsyncIterator[Messenger]:
     """Open it on this machine, with its status socket."""
     if settings.tune_malloc:
         tune_malloc()
     with ExitStack() as stack:
-        async with open_on(Linux(), name, settings) as messenger:
+        async with open_on(Linux(), name, settings, admit) as messenger:
             if settings.status:
                 stack.enter_context(
                     serve_status(messenger._runtime, messenger, messenger._describe)
@@ -60,10 +69,14 @@ async def open_here(name: str, settings: Settings) -> AsyncIterator[Messenger]:
 
 
 @protected_context
-async def open_on(platform: Platform, name: str, settings: Settings) -> AsyncIterator[Messenger]:
+async def open_on(
+    platform: Platform, name: str, settings: Settings, admit: Admit | None = None
+) -> AsyncIterator[Messenger]:
     check_name(name, "a messenger")
+    if not (admit is None or callable(admit)):
+        raise ConfigError(f"admit takes a function of a Peer, not {type(admit).__name__}")
     async with open_background() as nursery:
-        messenger = Messenger(Runtime(name, settings, platform, nursery))
+        messenger = Messenger(Runtime(name, settings, platform, nursery, admit))
         why = "it was cancelled while closing"
         try:
             await messenger._start()

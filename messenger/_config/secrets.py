@@ -25,7 +25,7 @@ def parse_secrets(value: object) -> tuple[bytes, ...]:
     return tuple(_normalise(secret, "a secret") for secret in secrets)
 
 
-def read_secret(path: Path) -> bytes:
+def read_secret(path: Path, replacing: bytes = b"") -> bytes:
     if re.fullmatch("[0-9a-f]{64}", path.name) and not os.path.exists(path):
         raise ConfigError("secret_file looks like a secret itself. Give the path of its file.")
     name = f"the secret file {str(path)!r}"
@@ -37,6 +37,9 @@ def read_secret(path: Path) -> bytes:
         raise ConfigError(f"cannot read {name}: {error.strerror}. {cure}") from None
     if len(data) > _MAX_FILE_SIZE:
         raise ConfigError(f"{name} is over 64 KiB, so it is some other file. {_CURE}.")
+    # Only the length of a secret can show that it is half written, and we know only keygen's.
+    if re.fullmatch(b"[0-9a-f]{64}", replacing) and re.fullmatch(b"[0-9a-f]{16,63}", data):
+        raise ConfigError(f"{name} looks cut short. If it is whole, end it with a newline.")
     return _normalise(data, name)
 
 

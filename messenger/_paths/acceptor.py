@@ -18,6 +18,7 @@ from ..protocols.requests import (
     parse_request,
 )
 from ..transports.link import LinkListener, StreamLink
+from .admission import check_admitted, check_not_downgraded
 from .agreement import Accepted, Agreement
 from .driver import PathDriver
 from .handshake import LinkHandshake
@@ -61,6 +62,8 @@ class Acceptor:
     async def _connect(self, handshake: LinkHandshake, request: ConnectRequest) -> None:
         runtime, link = self._runtime, handshake.link
         assert isinstance(link, StreamLink)
+        check_not_downgraded(runtime, handshake)
+        await check_admitted(runtime, handshake)
         if loopback := is_loopback(link.local[0]):
             ours, ports = await runtime.monitor.loopback_offer(), dict[str, int]()
         else:
@@ -73,7 +76,8 @@ class Acceptor:
         ours = runtime.monitor.fit_routes(ours, request.offer)
         terms, ticket = runtime.hello.agree(handshake.peer), runtime.platform.random(TICKET_SIZE)
         side = Accepted(self._listener.make_offer)
-        agreement = Agreement(terms, ticket, (ours, request.offer), loopback, side)
+        keys, chains = handshake.state.link_keys, handshake.state.chains
+        agreement = Agreement(terms, ticket, (ours, request.offer), loopback, side, keys, chains)
         with self._connections.admit(agreement) as paths:
             await handshake.send(ConnectAnswer(ticket, ours, ports).to_wire())
             paths.add_first_rail(request.rail, handshake)

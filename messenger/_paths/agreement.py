@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from ..fabric.address import Address
-from ..protocols.handshake import Hello
+from ..protocols.handshake import Chains, Hello
 from ..protocols.offer import Offer
 from ..protocols.paths import Contact
 
@@ -17,7 +17,7 @@ class Dialled:
 
     address: Address
     keys: list[bytes]
-    """The one that worked, or none."""
+    """The secret that last worked, or none. Each new rail sets it."""
     contact: Contact
     ports: dict[str, int]
     rtt: float
@@ -42,3 +42,7 @@ class Agreement:
     loopback: bool
     """If so, our offer never changes."""
     side: Dialled | Accepted
+    link_keys: list[bytes]
+    """For its negotiated links: the key of its first secret, one from TLS, or none."""
+    chains: Chains | None
+    """If certificates verified it."""

@@ -18,7 +18,9 @@ from ..protocols.handshake import Refused
 from ..protocols.offer import Offer
 from ..protocols.requests import FIRST_RAIL, ConnectAnswer, ConnectRequest
 from ..transports.link import LinkError, StreamLink
+from .admission import check_admitted, check_not_downgraded, peer_of
 from .agreement import Agreement, Dialled
+from .choices import Choices
 from .handshake import LinkHandshake
 
 T = TypeVar("T")
@@ -58,7 +60,7 @@ async def identify(runtime: Runtime, address: Address) -> Peer:
 
     async def leave(handshake: LinkHandshake, keys: list[bytes]) -> Peer:
         handshake.link.close()
-        return Peer(handshake.peer.name, handshake.peer.incarnation)
+        return peer_of(handshake)
 
     return await _with_handshake(runtime, address, leave)
 
@@ -72,22 +74,23 @@ async def _with_handshake(
         map(is_loopback, await runtime.platform.resolve(address.host))
     ):
         raise need_secret(f"dialling {address}")
-    # Each of our secrets in turn, since the peer may not have the newest yet.
-    choices, waits = [[key] for key in runtime.keys] or [[]], list(_WAITS)
+    choices, waits = Choices.for_connection(runtime.credentials), list(_WAITS)
     while True:
         link = await dial(runtime, address)
         try:
-            handshake = LinkHandshake(runtime, link, choices[0])
+            handshake = LinkHandshake(runtime, link, choices.keys, tls=choices.is_certificate)
             await handshake.begin()  # first, since a crowded listener drops a link that is silent
-            return await finish(handshake, choices[0])
+            if handshake.state.refusal:
+                raise handshake.state.refusal
+            with handshake.sending_refusals():
+                check_not_downgraded(runtime, handshake)
+                return await finish(handshake, choices.keys)
         except BaseException as error:
             link.close()
             code = error.reason.code if isinstance(error, Refused) else None
-            if code == "wrong_secret" and len(choices) > 1:
-                del choices[0]
-            elif code == "handshake_timeout" and waits:  # it made way for others, in a crowd
+            if code == "handshake_timeout" and waits:  # it made way for others, in a crowd
                 await trio.sleep(waits.pop(0) * runtime.chance())
-            else:
+            elif not choices.move_on(error):
                 raise
 
 
@@ -103,6 +106,7 @@ async def _request(
     if name is not None and handshake.peer.name != name:
         detail = f"{address} is {handshake.peer.name!r}, not {name!r}"
         raise Refused(Reason("wrong_peer", detail, "Check the address, or the name."))
+    await check_admitted(runtime, handshake)
     if loopback := is_loopback(link.remote[0]):
         ours = await runtime.monitor.loopback_offer()
     else:
@@ -115,7 +119,8 @@ async def _request(
     contact = handshake.contact()
     assert contact
     side = Dialled(address, keys, contact, answer.ports, handshake.rtt)
-    return Agreement(terms, answer.ticket, (ours, answer.offer), loopback, side), handshake
+    offers, proof = (ours, answer.offer), (handshake.state.link_keys, handshake.state.chains)
+    return Agreement(terms, answer.ticket, offers, loopback, side, *proof), handshake
 
 
 def _as_visitor(offer: Offer) -> Offer:

@@ -16,7 +16,7 @@ from ..fabric.pairing import rank
 from ..fabric.routing import RouteChanges
 from ..protocols import features
 from ..protocols.connection import Busy, ConnectionState, ControlReceived, Ended, RailDropped
-from ..protocols.control import NewOffer
+from ..protocols.control import Flight, NewOffer, Renew
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import ProtocolError, Reason
 from ..protocols.handshake import Refused
@@ -50,6 +50,7 @@ from .join import accept_link, answer_join, check_join
 from .probe import ProbeTask, redial_key
 from .report import RailReporter
 from .usage import Usage
+from .verification import PeerVerifier
 
 
 class PathDriver:
@@ -84,7 +85,8 @@ class PathDriver:
         self._dialled = dialled
         can_resize = terms.features & features.POOLS
         self._user = Usage(self._core, self._machine, runtime.now) if can_resize else None
-        peer = Peer(terms.name, terms.incarnation)
+        self._verifier = PeerVerifier(driver, agreement) if agreement.chains else None
+        peer = Peer(terms.name, terms.incarnation, verified=self._verifier is not None)
         self.reporter = RailReporter(runtime, peer, self._machine, self._core)
         self.reporter.is_visit = terms.visitor
         self._probes: dict[int, ProbeTask] = {}
@@ -97,6 +99,8 @@ class PathDriver:
         self._on_joined(number, self._dialled_path(handshake), None, handshake)
         if self._machine.ours != self._agreement.offers[0]:
             self._core.send_control(NewOffer(self._machine.ours))
+        if self._verifier:
+            self._driver.contain(self._verifier.start)
         if self._dialled:  # the host may have changed while we waited
             self._driver.contain(self.on_host_changed, self._runtime.monitor.inventory)
 
@@ -216,6 +220,8 @@ class PathDriver:
                 machine.on_busy(now)
                 return self._carry_out()
             case ControlReceived(message):
+                if isinstance(message, Renew | Flight):
+                    return self._verifier.on_message(message) if self._verifier else None
                 if isinstance(message, NewOffer):  # first, so that its pairs are ranked by routes
                     self._fit_routes(message.offer)
                 machine.on_control(message, now)
@@ -229,6 +235,8 @@ class PathDriver:
 
     def _on_ended(self, event: Ended, now: float) -> None:
         self._settled.set()
+        if self._verifier:
+            self._verifier.stop()
         if event.reason.code in ("peer_restarted", UNKNOWN_CONNECTION.code):
             self._release(*Redial)
         for last in event.last:
@@ -251,6 +259,7 @@ class PathDriver:
         except (LinkError, ProtocolError) as error:
             failure = diagnosis = _reason_of(error)
             is_authentic = isinstance(error, Refused) and error.authentic
+            is_final = isinstance(error, Refused) and error.final
         else:
             try:
                 del self._probes[order.number]
@@ -262,7 +271,7 @@ class PathDriver:
                 # Spares would only add to the load, unless they do better than waiting does.
                 self._release(Redial.AGAIN, order.redial or Redial.AGAIN)
             return None
-        if is_authentic and failure.code == UNKNOWN_CONNECTION.code:
+        if is_authentic and (is_final or failure.code == UNKNOWN_CONNECTION.code):
             self._core.end(failure, runtime.now())
             return self._driver.flush()
         if order.path and not order.has_worked and failure.code not in SHORTAGES:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hmac
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import trio
@@ -13,6 +15,7 @@ from ..protocols.handshake import Handshake, Hello, Place, Refused, Seen
 from ..protocols.noise import KEY_SIZE
 from ..protocols.paths import Contact
 from ..transports.link import Link, LinkError, StreamLink
+from .agreement import Agreement
 
 
 class LinkHandshake:
@@ -23,10 +26,13 @@ class LinkHandshake:
 
     peer: Hello
 
-    def __init__(self, runtime: Runtime, link: Link, keys: list[bytes]) -> None:
+    def __init__(
+        self, runtime: Runtime, link: Link, keys: list[bytes], *, tls: bool = False
+    ) -> None:
         self._runtime, self.link = runtime, link
         ephemeral = runtime.platform.random(KEY_SIZE)
-        self.state = Handshake(runtime.hello, keys, ephemeral, runtime.settings.max_handshake_size)
+        limit, verifier = runtime.settings.max_handshake_size, runtime.credentials if tls else None
+        self.state = Handshake(runtime.hello, keys, ephemeral, limit, verifier)
         self.rtt = 0.0
         self.unsent = b""
         """What the rail must send before any record."""
@@ -46,11 +52,26 @@ class LinkHandshake:
         return Contact(self.link.remote, seen.place if seen else None)
 
     async def begin(self) -> None:
-        """The dialler's first round trip, which is small."""
-        self.peer = self.state.read_answer(await self._round_trip(self.state.greet()))
+        """The dialler's first round trip, which is small, or with TLS its first two."""
+        message = await self._greet()
+        while self.state.is_in_tls:
+            message = await self._round_trip(self.state.answer_flight(message))
+        with self.sending_refusals():
+            self.peer = self.state.read_answer(message)
+
+    async def _greet(self) -> bytes:
+        try:
+            return await self._round_trip(self.state.greet())
+        except Refused as error:
+            if error.reason.code == "secret_missing" and not error.reply:
+                with suppress(LinkError):  # a more exact refusal may follow
+                    await self._read()
+            raise
 
     async def request(self, fields: dict[str, Any], pad_to: int = 0) -> dict[str, Any]:
-        """The dialler's second round trip."""
+        """The dialler's last round trip."""
+        if self.state.refusal:
+            raise self.state.refusal
         await self.send(fields | {"hello": self._runtime.hello.to_wire()}, pad_to)
         return await self.receive()
 
@@ -59,9 +80,13 @@ class LinkHandshake:
         link, seen = self.link, None
         if isinstance(link, StreamLink):
             seen = Seen(Place(*self._runtime.host, *link.local), link.remote[0])
-        answer = self.state.answer(await self._read(), seen)
+        message = await self._read()
+        while self.state.is_in_tls:
+            await self._write(self.state.answer_flight(message))
+            message = await self._read()
+        answer = self.state.answer(message, seen)
         request = self.state.unseal(await self._round_trip(answer))
-        self.peer = Hello.from_wire(request.get("hello"))
+        self.peer = self.state.read_hello(request.get("hello"))
         return request
 
     async def send(self, fields: dict[str, Any], pad_to: int = 0) -> None:
@@ -86,6 +111,13 @@ class LinkHandshake:
         """Whether it shows that the other end, which is the `dialler` or not, holds the ticket."""
         return hmac.compare_digest(proof, self.state.proof(ticket, dialler=dialler))
 
+    def proves_name(self, agreement: Agreement) -> bool:
+        """If that connection is verified, whether the other end is known to be its peer too."""
+        if not agreement.chains:
+            return True
+        is_verified = self.state.chains or self.state.link_keys == agreement.link_keys
+        return bool(is_verified) and self.peer.name == agreement.terms.name
+
     def send_refusal(self, error: ProtocolError) -> None:
         """Say why, if the link takes it at once."""
         try:
@@ -96,6 +128,15 @@ class LinkHandshake:
         except LinkError:
             pass
 
+    @contextmanager
+    def sending_refusals(self) -> Iterator[None]:
+        """For a dialler, so that a listener that it refuses learns why."""
+        try:
+            yield
+        except Refused as error:
+            self.send_refusal(error)
+            raise
+
     async def _round_trip(self, message: bytes) -> bytes:
         began = trio.current_time()
         await self._write(message)
@@ -104,7 +145,7 @@ class LinkHandshake:
         return reply
 
     async def _write(self, data: bytes) -> None:
-        while data := data[self.link.send(data) :]:
+        while data and (data := data[self.link.send(data) :]):
             await self.link.wait_writable()
 
     async def _read(self) -> bytes:

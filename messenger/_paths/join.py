@@ -16,8 +16,10 @@ def check_join(
     agreement: Agreement, machine: PathMachine, handshake: LinkHandshake, request: JoinRequest
 ) -> None:
     """Raise `Refused` unless the request is from this connection's peer, and there is room."""
-    if handshake.peer.incarnation != agreement.terms.incarnation or not handshake.is_proof(
-        request.proof, agreement.ticket, dialler=True
+    if (
+        handshake.peer.incarnation != agreement.terms.incarnation
+        or not handshake.proves_name(agreement)
+        or not handshake.is_proof(request.proof, agreement.ticket, dialler=True)
     ):
         raise handshake.state.refuse(UNKNOWN_CONNECTION)
     if refusal := machine.check_room():
@@ -47,7 +49,7 @@ async def accept_link(
     """Carry out an `AcceptLink`. `act` has the machine's actions carried out."""
     link = await _negotiate(runtime, machine, order, act, user)
     try:
-        handshake = LinkHandshake(runtime, link, runtime.keys)
+        handshake = LinkHandshake(runtime, link, agreement.link_keys)
         request = JoinRequest.from_wire(await handshake.receive_request())
         check_join(agreement, machine, handshake, request)
         await answer_join(agreement, machine, handshake, order.mtu)

@@ -13,7 +13,7 @@ from .._log import log
 from .._runtime.runtime import Runtime
 from ..fabric.address import Address
 from ..protocols.errors import NO_MEMORY, ProtocolError, Reason
-from ..protocols.handshake import Refused, refusal
+from ..protocols.handshake import Handshake, Refused, refusal
 from ..protocols.offer import Offer
 from ..transports.link import LinkError, LinkListener, StreamLink
 from .handshake import LinkHandshake
@@ -22,6 +22,7 @@ Answer: TypeAlias = Callable[[LinkHandshake, dict[str, Any], bool], Awaitable[No
 """Answers a request, and may make a rail of its link. It is told if this is the main socket."""
 _POLL = 0.005
 _PATIENCE = 600  # polls, and not seconds, since on a busy loop a handshake is as slow as a poll
+_TLS_PATIENCE = 100  # less, since anyone can begin TLS
 
 
 @dataclass(slots=True)
@@ -29,6 +30,10 @@ class _Attempt:
     scope: trio.CancelScope
     handshake: LinkHandshake | None = None
     """None until its task has started."""
+
+
+def _patience(state: Handshake) -> int:
+    return _PATIENCE if state.has_keys else _TLS_PATIENCE if state.has_begun_tls else -1
 
 
 class Listener:
@@ -135,8 +140,7 @@ class Listener:
         links = [
             link
             for link, attempt in self._handshakes.items()
-            if attempt.handshake
-            and (self._polls > _PATIENCE or not attempt.handshake.state.has_keys)
+            if attempt.handshake and self._polls > _patience(attempt.handshake.state)
         ]
         if links:
             sources = Counter(link.remote[0] for link in links)
@@ -148,7 +152,8 @@ class Listener:
     async def _shake_hands(self, link: StreamLink, attempt: _Attempt, main: bool) -> None:
         runtime, name, source = self._runtime, self._runtime.name, link.remote[0]
         try:
-            handshake = attempt.handshake = LinkHandshake(runtime, link, runtime.keys)
+            keys, tls = runtime.credentials.keys, runtime.credentials.has_certificates
+            handshake = attempt.handshake = LinkHandshake(runtime, link, keys, tls=tls)
             with attempt.scope as scope:
                 scope.relative_deadline = runtime.settings.handshake_timeout
                 request = await handshake.receive_request()
@@ -158,7 +163,8 @@ class Listener:
         except ProtocolError as error:
             handshake.send_refusal(error)
             malformed = Reason("protocol_error", str(error))
-            self._log(source, error.reason if isinstance(error, Refused) else malformed)
+            verb = "was refused by" if isinstance(error, Refused) and error.authentic else "refused"
+            self._log(source, error.reason if isinstance(error, Refused) else malformed, verb)
         except LinkError as error:
             log.debug("%s: %s left a handshake: %s", name, source, error)
         except MemoryError:
@@ -170,6 +176,6 @@ class Listener:
             if not (attempt.handshake and attempt.handshake.is_rail):
                 link.close()
 
-    def _log(self, who: str, reason: Reason) -> None:
+    def _log(self, who: str, reason: Reason, verb: str = "refused") -> None:
         level = self._runtime.repeats.level((who, reason.code, reason.detail[:25]))
-        log.log(level, "%s: refused %s: %s", self._runtime.name, who, reason)
+        log.log(level, "%s: %s %s: %s", self._runtime.name, verb, who, reason)

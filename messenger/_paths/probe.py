@@ -15,6 +15,7 @@ from ..protocols.paths import Path, PathMachine, Redial, StartProbe
 from ..protocols.requests import ID_SIZE, JoinAnswer, JoinRequest
 from ..transports.link import Link, LinkError, LinkUser
 from .agreement import Agreement, Dialled
+from .choices import Choices
 from .dialler import dial
 from .handshake import LinkHandshake
 
@@ -61,12 +62,15 @@ class ProbeTask:
                 await self._runtime.pacer.wait_turn(redial_key(self._agreement, self.order.redial))
                 self._machine.on_probe_begun(self.order.number, self._runtime.now())
                 self._act()
-            link = await self._connect()
-            try:
-                return await self._join(link)
-            except BaseException:
-                link.close()
-                raise
+            choices = self._choices()
+            while True:
+                link = await self._connect()
+                try:
+                    return await self._join(link, choices)
+                except BaseException as error:
+                    link.close()
+                    if not choices.move_on(error):
+                        raise
         assert self._aborted
         raise LinkError(self._aborted)
 
@@ -115,11 +119,13 @@ class ProbeTask:
         first = MAX_LANES * (1 + self._agreement.ticket[0])  # of its id, which is no secret
         return first + path.lane + self.order.failures * (path.lanes + 1)
 
-    async def _join(self, link: Link) -> LinkHandshake:
+    async def _join(self, link: Link, choices: Choices) -> LinkHandshake:
         order, ticket = self.order, self._agreement.ticket
         self._enter("probe")
-        handshake = LinkHandshake(self._runtime, link, self._keys())
+        handshake = LinkHandshake(self._runtime, link, choices.keys, tls=choices.is_certificate)
         await handshake.begin()
+        if not handshake.proves_name(self._agreement):  # so nothing that it says may end us
+            raise Refused(self._machine.wrong_peer(handshake.peer))
         if handshake.peer.incarnation != self._agreement.terms.incarnation:
             link.close()
             contact, now = handshake.contact(), self._runtime.now()
@@ -133,6 +139,8 @@ class ProbeTask:
         answer = await handshake.request(request.to_wire(), 2 * (order.mtu or 0))
         if not handshake.is_proof(JoinAnswer.from_wire(answer).proof, ticket, dialler=False):
             raise Refused(self._machine.wrong_peer(handshake.peer))
+        if not order.mtu:
+            self._dialled.keys[:] = choices.keys
         handshake.unsent = handshake.state.seal({})  # which makes it a rail at the listener
         return handshake
 
@@ -140,10 +148,9 @@ class ProbeTask:
         self.step = step
         self._machine.on_probe_step(self.order.number, step)
 
-    def _keys(self) -> list[bytes]:
-        """The key that has worked. But a peer that has restarted may now have only another."""
-        ours, known = self._runtime.keys, self._dialled.keys
-        if self._machine.table.rails() or not known:
-            return known
-        turn = (self.order.failures + 1) // 2  # each key for both turns of `_choose_host`
-        return [ours[(ours.index(known[0]) + turn) % len(ours)]]
+    def _choices(self) -> Choices:
+        if self.order.mtu:  # its first round trip must be small, and secrets may have changed
+            return Choices([self._agreement.link_keys])
+        if self._agreement.chains:
+            return Choices([None])
+        return Choices.for_rail(self._runtime.credentials, self._dialled.keys)

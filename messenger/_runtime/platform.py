@@ -7,7 +7,7 @@ import socket
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -21,6 +21,8 @@ from ..transports.link import DialledTransport, NegotiatedTransport
 from ..transports.rdma import Rdma
 from ..transports.tcp import Tcp
 from .poller import Poller
+
+T = TypeVar("T")
 
 
 class Platform(Protocol):
@@ -39,6 +41,12 @@ class Platform(Protocol):
 
     def clock(self) -> float:
         """Measures work done, for time slices. Deadlines use trio's clock."""
+
+    def wall_clock(self) -> float:
+        """As `time.time`, for the dates in certificates."""
+
+    async def run_blocking(self, work: Callable[[], T]) -> T:
+        """Do work that may hang, such as reading files, and let other tasks run meanwhile."""
 
     def random(self, size: int) -> bytes: ...
 
@@ -70,8 +78,13 @@ class Linux:
     """The real machine."""
 
     clock = staticmethod(time.perf_counter)
+    wall_clock = staticmethod(time.time)
     random = staticmethod(os.urandom)
     dialled = Tcp()
+
+    async def run_blocking(self, work: Callable[[], T]) -> T:
+        own = trio.CapacityLimiter(1)  # the program may be using all of trio's threads
+        return await trio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=own)
 
     def poller(self) -> Poller:
         return Poller()

@@ -9,11 +9,13 @@ import trio
 
 from .._config.settings import Settings
 from .._log import Repeats
+from .._statistics import Peer
 from ..protocols import features
-from ..protocols.handshake import Hello, key_of
+from ..protocols.handshake import Hello
 from ..protocols.paths import PathMemory
 from .broadcast import Broadcast
 from .counters import ByteCounts
+from .credentials import Credentials
 from .interrupts import run_protected
 from .meters import CallMeters
 from .monitor import HostMonitor
@@ -23,6 +25,7 @@ from .scheduling import Deferred, Spinner, TimeSlice
 from .timer import Timer
 from .trio_internals import CurrentTask, trio_clock
 
+Admit = Callable[[Peer], bool | Awaitable[bool]]
 _OPENINGS = 8
 _PINGS_PER_SECOND = 20  # for all idle rails together
 
@@ -34,13 +37,19 @@ class Runtime:
     """
 
     def __init__(
-        self, name: str, settings: Settings, platform: Platform, nursery: trio.Nursery
+        self,
+        name: str,
+        settings: Settings,
+        platform: Platform,
+        nursery: trio.Nursery,
+        admit: Admit | None,
     ) -> None:
         self.name, self.settings, self.platform, self._nursery = name, settings, platform, nursery
+        self.credentials, self.admit = Credentials(name, settings, platform), admit
         self.hello = Hello(
             name=name,
             incarnation=int.from_bytes(platform.random(8)),
-            features=features.ALL,
+            features=features.ALL | (features.CERTIFICATE if settings.certificate_file else 0),
             encrypt=settings.encrypt and settings.authenticates,
             require_rdma=settings.rdma == "require",
             rails_only=settings.fallback == "rails",
@@ -50,7 +59,6 @@ class Runtime:
             max_elements=settings.max_elements,
             max_channels=settings.max_channels,
         )
-        self.keys = [key_of(secret) for secret in settings.secret]
         self.pid, self.host = os.getpid(), platform.identify()
 
         self.clock, self.current_task = trio_clock(), CurrentTask()
@@ -84,6 +92,8 @@ class Runtime:
         self.repeats = Repeats()
         self.start_soon(self.deferred.run)
         self.start_soon(self.timer.run)
+        if self.credentials.in_force.watched:
+            self.start_soon(self.credentials.run, self.start_soon)
         if self.poller:
             self.start_soon(self.poller.run)
 

@@ -13,6 +13,7 @@ from .._api.messenger import Messenger, open_on
 from .._config.settings import resolve
 from .._errors import ConfigError
 from .._runtime.interrupts import protected_context
+from .._runtime.runtime import Admit
 from ._card import Card
 from ._platform import SimulatedPlatform
 
@@ -36,7 +37,9 @@ class Host:
         return f"<Host {self.name} {self.address}>"
 
     @protected_context
-    async def open_messenger(self, name: str, **options: Any) -> AsyncIterator[Messenger]:
+    async def open_messenger(
+        self, name: str, *, admit: Admit | None = None, **options: Any
+    ) -> AsyncIterator[Messenger]:
         """As `messenger.open_messenger`, but it needs no secret and reads no environment.
 
         If the host restarts, the body is cancelled and the block ends quietly.
@@ -45,7 +48,7 @@ class Host:
             options.setdefault("insecure", True)
         settings = replace(resolve(options), spin=0.0)
         with trio.CancelScope() as program:
-            async with open_on(self._platform, name, settings) as messenger:
+            async with open_on(self._platform, name, settings, admit) as messenger:
                 self._programs.append(program)
                 try:
                     yield messenger

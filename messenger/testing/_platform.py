@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 import trio
 
@@ -15,6 +17,7 @@ from ._links import Nic
 from ._loop import Loop
 from ._transports import Network, SimulatedRdma, SimulatedTcp
 
+T = TypeVar("T")
 _NO_DEVICE = Reason("no_device", "this simulated host has no RDMA device")
 
 
@@ -47,6 +50,13 @@ class SimulatedPlatform:
     def clock(self) -> float:
         self._work += 10e-6
         return self._work
+
+    def wall_clock(self) -> float:
+        """The real date and the simulated time, so that a certificate made just now is valid."""
+        return time.time() + trio.current_time()
+
+    async def run_blocking(self, work: Callable[[], T]) -> T:
+        return work()
 
     def random(self, size: int) -> bytes:
         return self._network.random.randbytes(size)

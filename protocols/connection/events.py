@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ..._pieces import Pieces
-from ..control import PathMessage
+from ..control import Flight, PathMessage, Renew
 from ..errors import Reason
 from .outputs import LastRecord, RailStatus
 
@@ -100,7 +100,7 @@ class Busy:
 
 @dataclass(frozen=True, slots=True)
 class ControlReceived:
-    message: PathMessage
+    message: PathMessage | Renew | Flight
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,14 @@ then sealed, so that small inputs make large messages and mutations get past the
 """
 
 import struct
+import time
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
 import msgpack
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 from messenger import DecodeError
 from messenger._bytes import check_msgpack, crc32c, crc32c_portable
@@ -21,12 +24,15 @@ from messenger.protocols.connection import ChannelOpened, Ended, Release
 from messenger.protocols.errors import ProtocolError, Reason
 from messenger.protocols.records import Cipher
 from messenger.protocols.shares import ShareHandle
+from messenger.protocols.trust import MALFORMED
 
+from ..protocols import certified
 from ..protocols.pair import HELLO, TRANSPORTS, WINDOW, End, pieces
 from ..protocols.test_control import MESSAGES
 
 KINDS = list(TRANSPORTS)
 FEATURES, DIALLER, TRICKLE, PARSER = 4, 8, 16, 128  # the first byte, above the index in KINDS
+CERTIFIED = 64  # with PARSER
 STEP = struct.Struct("<BBH32s")  # action, manner, how much of the body follows, header
 OTHER_RAIL, HELD_BACK, DAMAGED, UNSEALED, NO_RECORD = 1, 2, 4, 8, 16  # manners
 LARGEST = WINDOW + frames.UNIT
@@ -229,8 +235,29 @@ def run_parsers(attachments, data):
                 parse(value)
 
 
+def run_certified(state, data):
+    """As a certificate, or in place of one message. What TLS encrypts differs in each run."""
+    if state == 0:
+        try:
+            chain = x509.load_der_x509_certificate(data), *certified.IDENTITIES["a"].chain[1:]
+        except MALFORMED:
+            return
+        certified.TRUST.verify(chain, "a", time.time())
+    elif state <= certified.MESSAGES:
+        a, b = certified.Party("a"), certified.Party("b")
+        with suppress(ProtocolError):
+            certified.shake(a, b, lambda step, sound: data if step == state - 1 else sound)
+        assert not a.is_done, "a handshake took a message that was not its own"
+    else:
+        at, flight = state - certified.MESSAGES, control.Flight(data, b"")
+        with suppress(ProtocolError):
+            certified.renew(lambda step, sound: flight if step == at else sound)
+
+
 def run(data):
-    if data and data[0] & PARSER:
+    if data and data[0] & PARSER and data[0] & CERTIFIED:
+        run_certified(data[0] % 12, data[1:])
+    elif data and data[0] & PARSER:
         run_parsers(data[0] % 4, data[1:])
     elif data:
         run_connection(data[0], data[1:])
@@ -293,3 +320,8 @@ def seeds():
     ]
     for data in *map(msgpack.packb, values), *envelopes:
         yield bytes([PARSER | 1]) + data
+    certificate = certified.IDENTITIES["a"].chain[0].public_bytes(Encoding.DER)
+    handshake = certified.shake(certified.Party("a"), certified.Party("b"))
+    flights = [message.data for message in certified.renew()[0][1:]]
+    for state, data in enumerate([certificate, *handshake, *flights]):
+        yield bytes([PARSER | CERTIFIED | state]) + data

@@ -26,6 +26,8 @@ PRELOAD = [
     *("msgpack", "pyroute2", "click", "rich.console", "rich.table", "rich.progress"),
     "cryptography.hazmat.primitives.asymmetric.x25519",
     "cryptography.hazmat.primitives.ciphers.aead",
+    "cryptography.x509",
+    "OpenSSL.SSL",
     *("multiprocessing.popen_fork", "encodings.idna"),
 ]
 

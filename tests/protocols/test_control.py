@@ -27,6 +27,8 @@ MESSAGES = [
     (LISTENER, control.LinkReady(2, {"qp": 1}), ["ready", 2, {"qp": 1}]),
     (LISTENER, control.LinkRefused(2, REASON), ["refused", 2, WHY]),
     (DIALLER, control.ProbeFailed(2, FULL, BARE, REASON, "mtu"), ["failed", 2, *ENDS, WHY, "mtu"]),
+    (LISTENER, control.Renew(), ["renew"]),
+    (EITHER, control.Flight(b"data", b"proof"), ["tls", b"data", b"proof"]),
 ]
 
 
