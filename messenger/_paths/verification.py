@@ -19,8 +19,9 @@ _GRACE = 5.0  # a file is read within 2 s, and a revoked peer must be gone in 10
 class PeerVerifier:
     """Rechecks the peer's chain, shows it our new certificate, and cuts it off if it must.
 
-    When the chain no longer holds, the peer has a short grace to show another. Its files may have
-    changed a moment after ours. A verified connection's `PathDriver` owns one.
+    When the chain no longer holds, the peer has a short grace to show another, since its files may
+    change a moment after ours. It need not be asked: each end shows a new certificate at once.
+    A verified connection's `PathDriver` owns one.
     """
 
     def __init__(self, driver: ConnectionDriver, agreement: Agreement) -> None:
@@ -31,7 +32,7 @@ class PeerVerifier:
         self._ours, self._proved = agreement.chains
         self._latest = self._proved  # what the peer last showed, which may not hold, or not yet
         self._judged_by: Trust | None = None
-        self._validity: Validity | None = None  # of that judgement
+        self._judge_at = math.inf  # by the wall clock
         self._fault: Reason | None = None
         self._contained_review = partial(driver.contain, self._review)
 
@@ -68,29 +69,30 @@ class PeerVerifier:
         if certificates.identity.chain is not self._ours:
             self._ours = certificates.identity.chain
             self._send(self._renewal.start(certificates.identity))
-        is_current = self._validity and self._validity.covers(self._runtime.platform.wall_clock())
-        if certificates.trust is not self._judged_by or not is_current:
+        is_due = self._runtime.platform.wall_clock() >= self._judge_at
+        if is_due or certificates.trust is not self._judged_by:
             self._judge()
 
     def _judge(self) -> None:
         trust = self._judged_by = self._credentials.certificates.trust
-        now, self._validity = self._runtime.platform.wall_clock(), None
-        outcome = trust.verify(self._latest, self._name, now)
+        now, timer = self._runtime.platform.wall_clock(), self._runtime.timer
+        outcome, self._judge_at = trust.verify(self._latest, self._name, now), math.inf
         if isinstance(outcome, Validity):
-            self._proved, self._validity = self._latest, outcome
-        elif outcome.code != "certificate_revoked" and self._latest is not self._proved:
+            self._proved = self._latest
+        elif outcome.code != "certificate_revoked":
+            if outcome.code == "certificate_not_yet_valid":
+                self._judge_at = now
             # Our clock or our ca_file may be behind, so the former chain serves while it holds.
-            former = trust.verify(self._proved, self._name, now)
-            outcome = former if isinstance(former, Validity) else outcome
-        timer = self._runtime.timer
+            if self._proved is not self._latest:
+                former = trust.verify(self._proved, self._name, now)
+                outcome = former if isinstance(former, Validity) else outcome
         if isinstance(outcome, Validity):
-            self._fault = None
+            self._fault, self._judge_at = None, min(self._judge_at, outcome.end)
             timer.set(self._cut_off, math.inf, self._driver.fail)
-            return
-        if not self._fault:
-            timer.set(self._cut_off, self._runtime.now() + _GRACE, self._driver.fail)
-            self._send(self._renewal.start(self._credentials.identity))
-        self._fault = outcome
+        else:
+            if not self._fault:
+                timer.set(self._cut_off, self._runtime.now() + _GRACE, self._driver.fail)
+            self._fault = outcome
 
     def _send(self, messages: list[Flight | Renew]) -> None:
         for message in messages:

@@ -181,6 +181,16 @@ async def test_a_peer_s_old_certificate_serves_until_we_trust_its_new(
 
 
 @simulated
+async def test_a_peer_whose_clock_is_ahead_renews(fabric, ca, ends, tmp_path):
+    ca.files(tmp_path, "a", lasts=20)
+    platform = fabric.host("a")._platform
+    platform.wall_clock = lambda clock=platform.wall_clock: clock() + HOUR
+    async with connected(fabric, **ends) as link, flowing(link):
+        ca.files(tmp_path, "a", starts=21)  # for b, only within the grace
+        await trio.sleep(35)
+
+
+@simulated
 async def test_a_renewal_must_keep_the_name(fabric, ca, ends, tmp_path):
     async with connected(fabric, **ends) as link:
         link.a._runtime.credentials._reloader._name = "c"  # so that it takes the files

@@ -121,7 +121,7 @@ def test_another_openssl_may_ask_for_another_key_share(tmp_path):
     context.load_cert_chain(files["certificate_file"], files["key_file"])
     context.load_verify_locations(files["ca_file"])
     context.verify_mode = ssl.CERT_REQUIRED
-    context.set_ecdh_curve("secp384r1")
+    context.set_ecdh_curve("secp521r1")
     incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
     theirs = context.wrap_bio(incoming, outgoing, server_side=True)
     ours, flights = Tls(IDENTITIES["a"], dialler=True), 0

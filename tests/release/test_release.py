@@ -71,7 +71,7 @@ def certificates(folder, name):
     return {setting: str(path) for setting, path in Authority().files(folder, name).items()}
 
 
-@pytest.mark.parametrize(("released", "ours"), permutations(["listener", "dialler"]))
+@pytest.mark.parametrize(("released", "ours"), [*permutations(["listener", "dialler"])])
 def test_with_certificates_too_it_uses_the_secret(release, released, ours, tmp_path):
     check_talk(release, "channels", released, SECRET, certificates(tmp_path, ours))
 
