@@ -15,6 +15,7 @@ from typing import Any
 
 import trio
 
+from .._config.reloading import InForce
 from .._config.units import size as parse_size
 from .._driver.codec import Codec
 from .._driver.copying import snapshot
@@ -56,6 +57,7 @@ __all__ = [
     "CurrentTask",
     "Encoded",
     "Encoder",
+    "InForce",
     "LayerChannel",
     "Messenger",
     "MeterTable",
@@ -78,6 +80,7 @@ __all__ = [
     "close_soon",
     "connect_timeout",
     "count_bytes",
+    "credentials_of",
     "end",
     "end_sleep",
     "fail",
@@ -315,6 +318,10 @@ def chance(messenger: Messenger) -> float:
 
 def call_meters(source: Messenger | Connection) -> CallMeters:
     return source._runtime.calls
+
+
+def credentials_of(messenger: Messenger) -> InForce:
+    return messenger._runtime.credentials.in_force
 
 
 def is_open(messenger: Messenger) -> bool:

@@ -19,6 +19,7 @@ from ..protocols.requests import (
     parse_request,
 )
 from ..transports.link import LinkListener, StreamLink
+from .admission import check_admitted, check_not_downgraded
 from .agreement import Accepted, Agreement
 from .driver import PathDriver
 from .handshake import LinkHandshake
@@ -62,6 +63,8 @@ class Acceptor:
     async def _connect(self, handshake: LinkHandshake, request: ConnectRequest) -> None:
         runtime, link = self._runtime, handshake.link
         assert isinstance(link, StreamLink)
+        check_not_downgraded(runtime, handshake)
+        await check_admitted(runtime, handshake)
         narrow = runtime.rails_for(handshake.peer.name)
         side = Accepted(partial(self._listener.make_offer, narrow), narrow)
         if loopback := is_loopback(link.local[0]):
@@ -75,7 +78,8 @@ class Acceptor:
         handshake.check_waiting()  # or it would hold its place until reconnect_timeout
         ours = runtime.monitor.fit_routes(ours, request.offer)
         terms, ticket = runtime.hello.agree(handshake.peer), runtime.platform.random(TICKET_SIZE)
-        agreement = Agreement(terms, ticket, (ours, request.offer), loopback, side)
+        keys, chains = handshake.state.link_keys, handshake.state.chains
+        agreement = Agreement(terms, ticket, (ours, request.offer), loopback, side, keys, chains)
         with self._connections.admit(agreement) as paths:
             await handshake.send(ConnectAnswer(ticket, ours, ports).to_wire())
             paths.add_first_rail(request.rail, handshake)
