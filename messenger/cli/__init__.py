@@ -9,6 +9,7 @@ import click
 from .._errors import ConfigError, Explained
 from ..protocols.errors import MessengerError
 from . import bench, call, config, doctor, fabric, ping, serve, status
+from .cert import command as cert_command
 from .output import print_error, print_failure, print_json
 from .running import command_environment
 from .selftest import command as selftest_command
@@ -45,6 +46,7 @@ def main() -> None:
 
 main.add_command(bench.bench)
 main.add_command(call.call)
+main.add_command(cert_command.cert)
 main.add_command(config.config)
 main.add_command(config.keygen)
 main.add_command(doctor.doctor)

@@ -1,0 +1,1 @@
+"""`messenger cert`: a small certificate authority, kept in one directory."""
