@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from .._config.certificates import BadFile
 from .._errors import ConfigError, Explained
 from ..protocols.errors import MessengerError
 from . import bench, call, config, doctor, fabric, ping, serve, status
@@ -13,6 +14,11 @@ from .cert import command as cert_command
 from .output import print_error, print_failure, print_json
 from .running import command_environment
 from .selftest import command as selftest_command
+
+_FLAGS = (
+    "As flags, those are --secret-file FILE; --certificate-file, --key-file and --ca-file; "
+    "and --insecure."
+)
 
 
 class _Main(click.Group):
@@ -22,15 +28,15 @@ class _Main(click.Group):
         try:
             with command_environment():
                 return super().invoke(ctx)
-        except Explained as error:
+        except (Explained, BadFile) as error:
             if ctx.meta.get("json"):
                 print_json({"error": error.reason})
             print_failure(error.reason)
-            ctx.exit(1)
+            ctx.exit(2 if isinstance(error, BadFile) else 1)
         except MessengerError as error:
             print_error(f"Error: {error}")
             if "insecure=True" in str(error):
-                print_error("As flags, those are --secret-file FILE and --insecure.")
+                print_error(_FLAGS)
             ctx.exit(2 if isinstance(error, ConfigError) else 1)
 
 

@@ -24,7 +24,7 @@ from .._errors import ConfigError, Explained
 from .._runtime.tasks import open_background
 from ..protocols.errors import Reason
 from . import options
-from .output import console, print_json, print_line, show_rate
+from .output import console, print_json, print_line, show_rate, show_security
 from .ping import ECHO_TIMEOUT, checked_round_trip, no_echo, show_latency, summarise
 from .rails import connect, identity, print_rails, rows_of
 from .running import run
@@ -78,7 +78,7 @@ def bench(
     if as_json:
         print_json(report)
         return
-    traits = ["encrypted" if report["encrypted"] else "not encrypted"] + ["zero copy"] * zero_copy
+    traits = [show_security(report["encrypted"], report["verified"])] + ["zero copy"] * zero_copy
     print_line(f"{report['peer']} at {report['address']}, {', '.join(traits)}", "bold")
     print_line(show_latency(report["latency"]))
     print_line(
@@ -113,6 +113,7 @@ async def _bench(
             "peer": connection.peer.name,
             "address": address,
             "encrypted": connection.statistics().encrypted,
+            "verified": connection.peer.verified,
             "zero_copy": zero_copy,
             "size": size,
             "seconds": elapsed,
@@ -196,7 +197,7 @@ async def _own_peer(flags: options.Flags) -> AsyncIterator[str]:
     # It has our name, so that the same tables of the file apply. -P keeps out a stray `messenger`
     # in the working directory, and a session of its own leaves Ctrl-C to us.
     command = [sys.executable, "-P", "-m", "messenger", "serve", "--listen=127.0.0.1:0", "--json"]
-    command += ["--name=bench", "--log-level=error", "--until-eof", *flags.arguments()]
+    command += ["--default-name=bench", "--log-level=error", "--until-eof", *flags.arguments()]
     process = await trio.lowlevel.open_process(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
     )

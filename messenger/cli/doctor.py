@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from itertools import filterfalse
 
@@ -19,6 +21,7 @@ from ..protocols.errors import Reason
 from . import options, overview
 from .comparison import Comparison, compare
 from .hostlist import Target, is_one_address, read_targets
+from .identity import FileReport, examine_files
 from .output import counting, print_findings, print_json, print_line, print_table
 from .rails import HEADERS, Row, connected, describe, identity, is_fault, rdma_first, reasons
 from .running import run, until_signal
@@ -55,8 +58,8 @@ def doctor(
 ) -> None:
     """Find what is wrong, and print the commands that cure it.
 
-    It examines this host. Given the ADDRESS of any messenger, it also tries every pair of cards,
-    and shows the step at which each failed and the likely cause.
+    It examines this host and its certificate files. Given the ADDRESS of any messenger, it also
+    tries every pair of cards, and shows the step at which each failed and the likely cause.
 
     Given many, it checks them side by side, prints a table of hosts by rails, groups equal causes,
     and points out the odd host. An ADDRESS may have ranges, or be a FILE.
@@ -67,13 +70,34 @@ def doctor(
 
     It changes nothing. The exit status is 1 if it finds a fault or an odd host.
     """
-    settings = flags.settings("doctor", listen=None)
+    name, settings = flags.resolve("doctor", listen=None)
     targets = read_targets(addresses, files, port)
+    own = examine_files(name, settings)
+    context.with_resource(_logging_once(own))
+    if targets and not own.can_open:
+        log.warning("no peer is tried until the certificate files can be used")
     if files or len(addresses) > 1 or not all(map(is_one_address, addresses)):
-        is_well = _check_many(targets, settings, as_json)
+        is_well = _check_many(targets, name, settings, own, as_json)
     else:
-        is_well = _check_one(targets[0].address if targets else None, settings, as_json)
+        address = targets[0].address if targets else None
+        is_well = _check_one(address, name, settings, own, as_json)
     context.exit(0 if is_well else 1)
+
+
+@contextmanager
+def _logging_once(own: FileReport) -> Iterator[None]:
+    """Log the warnings. Our messenger would repeat them as it opens, and the faults too."""
+
+    def is_new(record: logging.LogRecord) -> bool:
+        return not any(each in own.faults + own.warnings for each in record.args or ())
+
+    for warning in own.warnings:
+        log.warning("%s", warning)
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
 
 
 def _examine_host(settings: Settings) -> list[Reason]:
@@ -85,14 +109,18 @@ def _examine_host(settings: Settings) -> list[Reason]:
     return list(filter(is_fault, findings))
 
 
-def _check_one(address: str | None, settings: Settings, as_json: bool) -> bool:
-    findings, visit = _examine_host(settings), None
-    if address is not None:
-        visit = run(_visit, address, settings)
+def _check_one(
+    address: str | None, name: str, settings: Settings, own: FileReport, as_json: bool
+) -> bool:
+    findings, visit = own.faults + _examine_host(settings), None
+    if address is not None and own.can_open:
+        visit = run(_visit, address, name, settings)
         findings += filter(is_fault, filter(None, (visit.error, *reasons(visit.rails))))
     findings = list(dict.fromkeys(findings))
     if as_json:
-        print_json({"findings": findings} | (asdict(visit) if visit else {}))
+        print_json(
+            {"findings": findings, "warnings": own.warnings} | (asdict(visit) if visit else {})
+        )
     else:
         if visit:
             _print_visit(visit, address)
@@ -102,8 +130,8 @@ def _check_one(address: str | None, settings: Settings, as_json: bool) -> bool:
     return not findings
 
 
-async def _visit(address: str, settings: Settings) -> Visit:
-    async with open_here("doctor", settings) as messenger:
+async def _visit(address: str, name: str, settings: Settings) -> Visit:
+    async with open_here(name, settings) as messenger:
         become_visitor(messenger)
         events = messenger.rail_events()
         try:
@@ -124,7 +152,9 @@ def _print_visit(visit: Visit, address: str | None) -> None:
     if visit.error:
         print_line(f"Cannot connect to {address}.", "bold red")
     else:
-        print_line(f"Connected to {visit.peer} at {address}.", "bold")
+        print_line(
+            f"Connected to {visit.peer}{' (verified)' * visit.verified} at {address}.", "bold"
+        )
     if visit.rails:
         print_line()
         print_table(
@@ -137,17 +167,21 @@ def _print_visit(visit: Visit, address: str | None) -> None:
     print_line()
 
 
-def _check_many(targets: list[Target], settings: Settings, as_json: bool) -> bool:
-    findings = list(dict.fromkeys(_examine_host(settings)))
-    comparison = run(_survey, targets, settings)
+def _check_many(
+    targets: list[Target], name: str, settings: Settings, own: FileReport, as_json: bool
+) -> bool:
+    findings = list(dict.fromkeys(own.faults + _examine_host(settings)))
+    comparison = run(_survey, targets, name, settings) if own.can_open else compare(targets, {})
     if as_json:
-        print_json({"findings": findings} | overview.as_json(comparison))
-    else:
+        print_json({"findings": findings, "warnings": own.warnings} | overview.as_json(comparison))
+    elif own.can_open:
         overview.print_overview(comparison, findings)
+    else:
+        print_findings(findings)
     return comparison.is_well and not findings
 
 
-async def _survey(targets: list[Target], settings: Settings) -> Comparison:
+async def _survey(targets: list[Target], name: str, settings: Settings) -> Comparison:
     """After Ctrl-C, it compares those that it has visited."""
     visits: dict[Target, Visit] = {}
     suspects: list[Target] = []
@@ -161,7 +195,7 @@ async def _survey(targets: list[Target], settings: Settings) -> Comparison:
             await visit_all(messenger, some, settings, report)
 
     log.setLevel(logging.ERROR)  # the report says all that the warnings would
-    async with open_here("doctor", settings) as messenger, until_signal():
+    async with open_here(name, settings) as messenger, until_signal():
         become_visitor(messenger)
         await visit("Checking", targets)
         # In a crowd a probe may be late, and a lesser pair then takes its card.

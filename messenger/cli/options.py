@@ -24,8 +24,9 @@ import click
 
 from .._api.connection import check_name
 from .._api.messenger import Messenger, open_here
-from .._config.settings import Settings
+from .._config.settings import CERTIFICATE_FILES, Settings
 from .._config.sources import load
+from .identity import certified_name
 
 
 def parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
@@ -59,6 +60,11 @@ config = click.option(
     "--config", metavar="FILE", help="A TOML file of settings.  [default: $MESSENGER_CONFIG]"
 )
 _CONNECTING = [
+    click.option(
+        "--name",
+        help="Our own name, which peers see and which picks the tables of --config.  "
+        "[default: the certificate's, or else the command's, or for serve the host's]",
+    ),
     rails,
     click.option(
         "--rdma",
@@ -72,7 +78,15 @@ _CONNECTING = [
         metavar="FILE",
         help="The shared secret, from `messenger keygen`. Repeat it during a rotation.",
     ),
-    click.option("--insecure", is_flag=True, help="Go beyond loopback with no secret."),
+    click.option(
+        "--certificate-file", metavar="FILE", help="Our certificate, from `messenger cert issue`."
+    ),
+    click.option("--key-file", metavar="FILE", help="That certificate's private key."),
+    click.option("--ca-file", metavar="FILE", help="The authorities that we trust."),
+    click.option("--crl-file", metavar="FILE", help="Their lists of revoked certificates."),
+    click.option(
+        "--insecure", is_flag=True, help="Go beyond loopback with no secret or certificate."
+    ),
     click.option("--no-encrypt", is_flag=True, help="Authenticate, but send payload in the clear."),
     config,
 ]
@@ -82,34 +96,47 @@ _CONNECTING = [
 class Flags:
     """The connecting flags. One that was not given leaves the variables and the file in force."""
 
+    name: str | None
     rails: tuple[str, ...]
     rdma: str | None
     secret_files: tuple[str, ...]
+    certificate_file: str | None
+    key_file: str | None
+    ca_file: str | None
+    crl_file: str | None
     insecure: bool
     no_encrypt: bool
     config: str | None
 
-    def settings(self, name: str, **options: object) -> Settings:
+    def resolve(self, default_name: str, **options: object) -> tuple[str, Settings]:
+        """The name to go by, and the settings.
+
+        A name from a certificate picks no table, since the tables may pick the certificate.
+        """
         given = {
+            **{key: getattr(self, key) for key in CERTIFICATE_FILES},
             "rails": self.rails or None,
             "rdma": self.rdma,
             "secret_file": self.secret_files or None,
             "insecure": self.insecure or None,
             "encrypt": False if self.no_encrypt else None,
         }
+        name = default_name if self.name is None else self.name
         check_name(name, "a messenger")
-        return load(name, self.config, given | options).settings
+        settings = load(name, self.config, given | options).settings
+        return certified_name(name, settings) if self.name is None else name, settings
 
-    def open(self, name: str) -> AbstractAsyncContextManager[Messenger]:
+    def open(self, default_name: str) -> AbstractAsyncContextManager[Messenger]:
         """A messenger that only dials, even if the file gives daemons an address to listen on."""
-        return open_here(name, self.settings(name, listen=None))
+        return open_here(*self.resolve(default_name, listen=None))
 
     def arguments(self) -> list[str]:
         """The same flags, for another process."""
         values = [("rail", each) for each in self.rails]
         values += [("secret-file", each) for each in self.secret_files]
-        values += [("rdma", self.rdma)] if self.rdma else []
-        values += [("config", self.config)] if self.config else []
+        for key in "name", "rdma", *CERTIFICATE_FILES, "config":
+            if (value := getattr(self, key)) is not None:
+                values.append((key.replace("_", "-"), value))
         switches = ["--insecure"] * self.insecure + ["--no-encrypt"] * self.no_encrypt
         return [f"--{flag}={value}" for flag, value in values] + switches
 

@@ -127,6 +127,10 @@ def print_error(message: str) -> None:
         click.echo(line, err=True)
 
 
+def show_security(encrypted: bool, verified: bool) -> str:
+    return "verified, " * verified + ("encrypted" if encrypted else "not encrypted")
+
+
 def show_time(seconds: float | None) -> str | None:
     if seconds is None:
         return None

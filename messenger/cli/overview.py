@@ -58,6 +58,7 @@ def print_overview(comparison: Comparison, findings: list[Reason]) -> None:
     print_line()
     sound = sum(not (host.codes or host.differences) for host in hosts)
     print_line(f"Hosts checked: {len(hosts)}. With nothing wrong: {sound}.")
+    _print_verified(hosts)
     if names := comparison.with_rdma_off:
         print_wrapped(f"On TCP, as one end asks (rdma_off): {_show_hosts(names)}", "yellow")
     if names := comparison.recovered:
@@ -67,6 +68,13 @@ def print_overview(comparison: Comparison, findings: list[Reason]) -> None:
     _print_odd_hosts(comparison)
     if comparison.is_well and not findings:
         print_line("Nothing is wrong with this host or its paths.", "green")
+
+
+def _print_verified(hosts: Sequence[HostReport]) -> None:
+    if count := sum(host.visit.verified for host in hosts):
+        print_line(f"Verified by a certificate: {count}.")
+        if names := [h.target.name for h in hosts if not (h.visit.verified or h.visit.error)]:
+            print_wrapped(f"Not verified: {_show_hosts(names)}", "yellow")
 
 
 def _print_hosts(comparison: Comparison) -> None:

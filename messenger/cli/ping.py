@@ -16,7 +16,7 @@ from .._config.units import seconds
 from .._errors import Explained
 from ..protocols.errors import Reason
 from . import options
-from .output import print_failure, print_json, print_line, show_time
+from .output import print_failure, print_json, print_line, show_security, show_time
 from .rails import connected, peer_loss, print_rails, rows_of
 from .running import run, until_signal
 
@@ -72,8 +72,8 @@ async def _ping(
         async with connected(messenger, address) as connection:
             encrypted, times = connection.statistics().encrypted, list[float]()
             if not quiet:
-                privacy = "encrypted" if encrypted else "not encrypted"
-                print_line(f"{connection.peer.name} at {address}, {privacy}", "bold")
+                security = show_security(encrypted, connection.peer.verified)
+                print_line(f"{connection.peer.name} at {address}, {security}", "bold")
             report: dict[str, Any] = {}
             try:
                 async with until_signal():
@@ -88,6 +88,7 @@ async def _ping(
                 "peer": connection.peer.name,
                 "address": address,
                 "encrypted": encrypted,
+                "verified": connection.peer.verified,
                 "latency": summarise(times),
                 "rails": rows_of(connection),
             }

@@ -31,7 +31,6 @@ _CLOSE_GRACE = 3.0  # how long peers get to take a clean close
 
 @click.command()
 @click.option("--listen", metavar="ADDRESS", help="Such as 0.0.0.0:6800. Port 0 is any free port.")
-@click.option("--name", help="The name that peers see.  [default: the host's]")
 @options.connecting
 @click.option(
     "--log-level",
@@ -40,13 +39,14 @@ _CLOSE_GRACE = 3.0  # how long peers get to take a clean close
     metavar="LEVEL",
     help="debug, info, warning or error.  [default: info]",
 )
+@click.option("--default-name", default=socket.gethostname, hidden=True)
 @click.option("--until-eof", is_flag=True, hidden=True)
 @options.as_json
 def serve(
     listen: str | None,
-    name: str | None,
     flags: options.Flags,
     log_level: str,
+    default_name: str,
     until_eof: bool,
     as_json: bool,
 ) -> None:
@@ -58,8 +58,7 @@ def serve(
       messenger serve --listen 0.0.0.0:6800 --secret-file cluster.key
     """
     log_as_daemon(log_level)
-    name = socket.gethostname() if name is None else name
-    settings = flags.settings(name, **({} if listen is None else {"listen": listen}))
+    name, settings = flags.resolve(default_name, **({} if listen is None else {"listen": listen}))
     if settings.listen is None:
         raise click.UsageError("Give --listen ADDRESS, such as --listen 127.0.0.1:6800.")
     run(_serve, name, settings, until_eof, as_json)

@@ -14,7 +14,15 @@ from .._admin.directory import locate
 from .._config.sources import status_directory
 from ..fabric.selectors import suggest
 from . import options
-from .output import console, print_error, print_json, print_line, print_table, show_time
+from .output import (
+    console,
+    print_error,
+    print_json,
+    print_line,
+    print_table,
+    show_security,
+    show_time,
+)
 from .rails import print_rails
 from .running import run, until_signal
 
@@ -110,10 +118,11 @@ def _print(replies: list[Reply], directory: Path | None, name: str | None) -> No
         if reply["drained"]:
             print_line(f"Drained: {', '.join(reply['drained'])}", "yellow")
         for connection in reply["connections"]:
-            privacy = "encrypted" if connection["encrypted"] else "not encrypted"
+            verified = connection["peer"].get("verified", False)  # older releases do not send it
+            security = show_security(connection["encrypted"], verified)
             channels = _several(connection["channels"], "channel")
             print_line()
-            print_line(f"Peer {connection['peer']['name']}: {channels}, {privacy}", "cyan")
+            print_line(f"Peer {connection['peer']['name']}: {channels}, {security}", "cyan")
             print_rails(connection["rails"])
         if "calls" in reply:  # release 1 does not send them
             _print_calls(reply["calls"])

@@ -42,10 +42,11 @@ class Visit:
     peer: str | None
     error: Reason | None
     rails: list[Row] = field(default_factory=list)
+    verified: bool = False
 
     @classmethod
     def of(cls, connection: Connection) -> Visit:
-        return cls(connection.peer.name, None, [*rows_of(connection)])
+        return cls(connection.peer.name, None, [*rows_of(connection)], connection.peer.verified)
 
 
 class Bounds(NamedTuple):

@@ -122,7 +122,7 @@ def _why_copied(trial: Trial, rail: ChosenRail, largest: int, refusal: Reason | 
     if not rail.is_rdma:
         return Reason("not_zero_copy", "on TCP the kernel copies every byte")
     if trial.connection.statistics().encrypted:
-        remedy = "To test both, keep the secret and add --no-encrypt here and to `messenger serve`."
+        remedy = "To test both, add --no-encrypt here and to `messenger serve`."
         return Reason("not_zero_copy", "the connection is encrypted, which needs a copy", remedy)
     if largest < MIN_PIN:
         detail = f"less than {show_size(MIN_PIN)} at a time may be copied"

@@ -23,7 +23,7 @@ from .reasons import reason_of
 from .report import Check, RailReport, Report
 from .report_file import ReportFile
 from .requests import MAX_SIZE, MAX_WAIT
-from .suite import NAME, run_suite
+from .suite import run_suite
 from .trial import Effort
 
 
@@ -78,12 +78,14 @@ def selftest(
     remote writes and reads, and encryption, and is drained and restored under load. Every byte is
     checked. Where both ends have pyverbs, it shows whether a failure is the fabric's or ours.
 
-    To test both encryption and zero copy, give both ends a secret and --no-encrypt.
+    To test both encryption and zero copy, give both ends --no-encrypt, and a secret or
+    certificates.
 
-    The report holds no secret. The exit status is 1 if a check fails.
+    The report holds no secret or key. The exit status is 1 if a check fails.
     """
     parse_address(address)
-    settings, effort = flags.settings(NAME, listen=None), Effort(max_size, seconds, timeout)
+    name, settings = flags.resolve("selftest", listen=None)
+    effort = Effort(max_size, seconds, timeout)
     now, lines = datetime.now(UTC), Lines()
     started = now.isoformat(timespec="seconds")
     report = Report(started=started, address=address, options=msgspec.to_builtins(effort))
@@ -98,7 +100,7 @@ def selftest(
 
     finished = False
     try:
-        run(run_suite, settings, effort, report, progress)
+        run(run_suite, name, settings, effort, report, progress)
         finished = True
     except click.Abort:
         pass

@@ -101,7 +101,11 @@ def _read_host(name: str, settings: Settings, used: Set[str | None]) -> HostFact
         },
         memlock=None if memlock == resource.RLIM_INFINITY else memlock,
         settings={key: getattr(settings, key) for key in _SETTINGS}
-        | {"rails": "; ".join(map(str, settings.rails)), "has_secret": bool(settings.secret)},
+        | {
+            "rails": "; ".join(map(str, settings.rails)),
+            "has_secret": bool(settings.secret),
+            "has_certificate": settings.certificate_file is not None,
+        },
         devices={each.name: _card(each, _DEVICE_FILES) for each in devices},
         ports={name: _files(port, _PORT_FILES) for name, port in ports.items()},
         netdevs={name: _card(netdev, _NETDEV_FILES) for name, netdev in netdevs.items()},

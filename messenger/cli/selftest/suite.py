@@ -1,7 +1,7 @@
 """Which checks run, on which connection and rail, and in what order.
 
 The first connection is as the two ends are configured. If that is not encrypted and there is a
-secret, a second asks for encryption, which either end may. So nothing is ever weakened.
+secret or a certificate, a second asks for encryption, which either end may. Nothing is weakened.
 """
 
 from __future__ import annotations
@@ -31,7 +31,6 @@ from .report import Check, RailReport, Report
 from .requests import Describe, Greet
 from .trial import Effort, Steps, open_trial, record
 
-NAME = "selftest"
 _GREETING_TIMEOUT = 10.0
 _NO_SELFTEST = Reason(
     "no_selftest",
@@ -40,8 +39,8 @@ _NO_SELFTEST = Reason(
 )
 _NO_SECRET = Reason(
     "not_tested",
-    "encryption needs a secret",
-    "Make one with `messenger keygen`, and give both ends --secret-file FILE --no-encrypt.",
+    "encryption needs a secret or certificates",
+    "Make a secret with `messenger keygen`, and give both ends --secret-file FILE --no-encrypt.",
 )
 _NO_GIDS = Reason("not_tested", "pyverbs sends between GIDs, and iWARP has none")
 _MEANT_FOR_TCP = {"rdma_off", "loopback", "no_device", "no_library", "unsupported_device"}
@@ -51,8 +50,8 @@ Progress = Callable[[Check, RailReport | None], None]
 
 
 class _Suite:
-    def __init__(self, report: Report, effort: Effort, progress: Progress) -> None:
-        self._report, self._effort, self._progress = report, effort, progress
+    def __init__(self, name: str, report: Report, effort: Effort, progress: Progress) -> None:
+        self._name, self._report, self._effort, self._progress = name, report, effort, progress
         self._rails: dict[RailKey, RailReport] = {}
         self._scope = trio.CancelScope()
 
@@ -63,12 +62,12 @@ class _Suite:
     async def _run(self, settings: Settings) -> None:
         with self._check("host") as steps:
             steps.begin("reading this host's cards")
-            self._report.hosts["local"] = await read_host(NAME, settings, set())
+            self._report.hosts["local"] = await read_host(self._name, settings, set())
         async with self._connect("connect", settings) as ends:
             if not ends:
                 return
             await self._test_as_configured(*ends)
-        if not settings.secret:
+        if not settings.authenticates:
             self._add(Check("encryption").end("skipped", _NO_SECRET))
         elif self._rails and not self._report.encrypted:
             async with self._connect("connect_encrypted", replace(settings, encrypt=True)) as ends:
@@ -116,7 +115,7 @@ class _Suite:
         self, name: str, settings: Settings
     ) -> AsyncIterator[tuple[Messenger, Connection] | None]:
         timeout, ends = self._effort.timeout, None
-        async with open_here(NAME, replace(settings, close_timeout=timeout)) as messenger:
+        async with open_here(self._name, replace(settings, close_timeout=timeout)) as messenger:
             with self._check(name) as steps:
                 steps.scope.deadline = math.inf  # connecting and probing have deadlines already
                 steps.check.step = "connecting"
@@ -188,9 +187,11 @@ class _Suite:
         return next(failed, None if fault and fault.code in _WORKED else fault)
 
 
-async def run_suite(settings: Settings, effort: Effort, report: Report, progress: Progress) -> None:
+async def run_suite(
+    name: str, settings: Settings, effort: Effort, report: Report, progress: Progress
+) -> None:
     """Fill in the report. `progress` is called as each check begins and ends."""
-    await _Suite(report, effort, progress).run(settings)
+    await _Suite(name, report, effort, progress).run(settings)
 
 
 def _check_rdma(connection: Connection) -> Check:
