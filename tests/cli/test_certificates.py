@@ -1,7 +1,9 @@
 """The connecting commands, with certificates and no secret."""
 
 import json
+import re
 import shutil
+import subprocess
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from cryptography import x509
 from messenger import open_messenger, rpc
 from messenger._runtime.tasks import open_background
 from messenger.cli import doctor
+from messenger.cli.cert.authority import open_authority
 
 from ..authority import DAY, Authority
 from ..selftest import QUICK
@@ -20,6 +23,7 @@ from ..selftest import QUICK
 @pytest.fixture(autouse=True)
 def _authority(_own_directory, run, monkeypatch):
     monkeypatch.setattr(doctor, "_examine_host", lambda settings: [])
+    monkeypatch.setenv("MESSENGER_RDMA", "off")
     run("cert init pki")
     run("cert issue pki osd.0 admin")
 
@@ -50,9 +54,8 @@ def test_every_command_works_and_shows_that_the_peer_is_verified(run, start):
     text = run(f"selftest {address} {ADMIN} --no-encrypt --json", *QUICK).stdout
     report = json.loads(text)
     assert report["hosts"]["local"]["name"] == "admin"
-    assert {each["name"]: each["status"] for each in report["rails"][0]["checks"]}[
-        "encryption"
-    ] == "passed"
+    statuses = {each["name"]: each["status"] for each in report["rails"][0]["checks"]}
+    assert statuses["encryption"] == "passed"
     assert "pki" not in text
     assert Path("pki/admin.key").read_text().splitlines()[1] not in text
 
@@ -67,7 +70,7 @@ def test_bench_s_own_peer_takes_the_flags_and_the_table(run):
 async def test_a_command_goes_by_a_name_that_its_certificate_holds(run):
     class Names:
         async def mine(self) -> str:
-            return rpc.current_call().peer.name
+            return rpc.current_call().connection.peer.name
 
     async def name_of(names, more=""):
         held = [x509.SubjectAlternativeName(map(x509.DNSName, names))]
@@ -147,6 +150,27 @@ async def test_doctor_warns_once_before_expiry_and_fails_after(run):
 def test_a_bad_file_stops_another_command_with_its_reason(run):
     result = run(f"serve --listen 127.0.0.1:0 {ADMIN} --key-file pki/osd.0.key --json", status=2)
     assert json.loads(result.stdout)["error"]["code"] == "key_mismatch"
+
+
+@pytest.mark.parametrize("name", ["client_1 é", ".".join(["a" * 40] * 3)])
+def test_a_name_that_is_only_a_common_or_only_a_dns_name_is_sound(run, name):
+    with open_authority(Path("pki")) as authority:
+        authority.issue(name, authority.expiry)
+    own = f"--certificate-file=pki/{name}.crt", f"--key-file=pki/{name}.key", f"--name={name}"
+    assert codes(run(f"doctor {ADMIN} --json", *own)) == []
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_the_manual_s_file_and_openssl_recipe_give_sound_files(run):
+    page = (Path(__file__).parents[2] / "docs/certificates.md").read_text()
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.M | re.S))
+    run("cert issue pki client.admin")
+    Path("cluster.toml").write_text(blocks["toml"])
+    subprocess.run(["sh", "-ec", blocks["sh"]], check=True, capture_output=True)
+    recipe = "--name osd.0 --certificate-file osd.0.crt --key-file osd.0.key --ca-file ca.crt"
+    for line in "--config cluster.toml", "--config cluster.toml --name osd.0", recipe:
+        result = run(f"doctor {line} --json")
+        assert codes(result) == codes(result, "warnings") == []
 
 
 def test_config_shows_the_paths(run):
