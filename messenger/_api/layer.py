@@ -173,7 +173,8 @@ async def identify(messenger: Messenger, address: str) -> Peer | None:
 
 def own_identity(messenger: Messenger) -> Peer:
     """As its peers see it."""
-    return Peer(messenger.name, messenger.incarnation)
+    verified = messenger._runtime.credentials.has_certificates
+    return Peer(messenger.name, messenger.incarnation, verified)
 
 
 async def check_rails(messenger: Messenger, selectors: tuple[Selector, ...]) -> None:

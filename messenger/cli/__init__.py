@@ -6,12 +6,19 @@ from typing import Any
 
 import click
 
+from .._config.certificates import BadFile
 from .._errors import ConfigError, Explained
 from ..protocols.errors import MessengerError
 from . import bench, call, config, doctor, fabric, ping, serve, status
+from .cert import command as cert_command
 from .output import print_error, print_failure, print_json
 from .running import command_environment
 from .selftest import command as selftest_command
+
+_FLAGS = (
+    "As flags, those are --secret-file FILE; --certificate-file, --key-file and --ca-file; "
+    "and --insecure."
+)
 
 
 class _Main(click.Group):
@@ -21,15 +28,15 @@ class _Main(click.Group):
         try:
             with command_environment():
                 return super().invoke(ctx)
-        except Explained as error:
+        except (Explained, BadFile) as error:
             if ctx.meta.get("json"):
                 print_json({"error": error.reason})
             print_failure(error.reason)
-            ctx.exit(1)
+            ctx.exit(2 if isinstance(error, BadFile) else 1)
         except MessengerError as error:
             print_error(f"Error: {error}")
             if "insecure=True" in str(error):
-                print_error("As flags, those are --secret-file FILE and --insecure.")
+                print_error(_FLAGS)
             ctx.exit(2 if isinstance(error, ConfigError) else 1)
 
 
@@ -45,6 +52,7 @@ def main() -> None:
 
 main.add_command(bench.bench)
 main.add_command(call.call)
+main.add_command(cert_command.cert)
 main.add_command(config.config)
 main.add_command(config.keygen)
 main.add_command(doctor.doctor)

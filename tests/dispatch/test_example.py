@@ -26,7 +26,7 @@ def test_one_command_runs_it_all():
         "map 4: osd.0 osd.1 osd.2",
         "osd.2 is back, and holds 50 objects",
         "50 of 50 objects read back",
-        "a client that poses as osd.1 is refused: certificate_name",
+        "a client that poses as osd.1 is refused: certificate_wrong_name",
     ]
 
 
