@@ -31,6 +31,11 @@ class Answer:
     data: bytes = b""
 
 
+async def greet(sender, receiver, number=-1):
+    await sender.send(receiver.name, Note(number))
+    await sender.flush(receiver.name)
+
+
 async def send_all(daemon, peer, numbers, size=0):
     for number in numbers:
         await daemon.send(peer, Note(number, bytes(size)))

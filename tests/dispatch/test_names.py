@@ -6,12 +6,7 @@ import trio
 from messenger import dispatch
 
 from ..support import simulated
-from .rig import Answer, Note, open_cluster, send_all, taking
-
-
-async def greet(sender, receiver, number=-1):
-    await sender.send(receiver.name, Note(number))
-    await sender.flush(receiver.name)
+from .rig import Answer, Note, greet, open_cluster, send_all, taking
 
 
 @pytest.mark.parametrize("lossy", [False, True], ids=["lossless", "lossy"])
