@@ -109,6 +109,14 @@ def _examine_host(settings: Settings) -> list[Reason]:
     return list(filter(is_fault, findings))
 
 
+def _print_report(report: dict[str, object], settings: Settings, own: FileReport) -> None:
+    """Scripts compare whole reports, so the keys about certificates come only with them."""
+    if settings.certificate_file:
+        print_json(report | {"warnings": own.warnings})
+    else:
+        print_json({key: value for key, value in report.items() if key != "verified"})
+
+
 def _check_one(
     address: str | None, name: str, settings: Settings, own: FileReport, as_json: bool
 ) -> bool:
@@ -118,9 +126,7 @@ def _check_one(
         findings += filter(is_fault, filter(None, (visit.error, *reasons(visit.rails))))
     findings = list(dict.fromkeys(findings))
     if as_json:
-        print_json(
-            {"findings": findings, "warnings": own.warnings} | (asdict(visit) if visit else {})
-        )
+        _print_report({"findings": findings} | (asdict(visit) if visit else {}), settings, own)
     else:
         if visit:
             _print_visit(visit, address)
@@ -173,7 +179,7 @@ def _check_many(
     findings = list(dict.fromkeys(own.faults + _examine_host(settings)))
     comparison = run(_survey, targets, name, settings) if own.can_open else compare(targets, {})
     if as_json:
-        print_json({"findings": findings, "warnings": own.warnings} | overview.as_json(comparison))
+        _print_report({"findings": findings} | overview.as_json(comparison), settings, own)
     elif own.can_open:
         overview.print_overview(comparison, findings)
     else:
