@@ -11,7 +11,7 @@ import heapq
 import math
 import struct
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Final, NamedTuple
 
@@ -172,12 +172,15 @@ class Backlog:
 
     def append(self, envelope: Envelope) -> None:
         self.messages[self.end] = envelope
-        if envelope.deadline < math.inf:
-            if len(self._deadlines) > 2 * len(self.messages) + 16:
-                self._deadlines = sorted(e for e in self._deadlines if e[1] in self.messages)
-            heapq.heappush(self._deadlines, (envelope.deadline, self.end))
+        self._note_deadline(self.end, envelope)
         self.end += 1
         self.cost += envelope.cost
+
+    def _note_deadline(self, number: int, envelope: Envelope) -> None:
+        if envelope.deadline < math.inf:
+            if len(self._deadlines) > 2 * len(self.messages) + 16:
+                self._deadlines = sorted({e for e in self._deadlines if e[1] in self.messages})
+            heapq.heappush(self._deadlines, (envelope.deadline, number))
 
     def next_from(self, number: int) -> int | None:
         """The first that is here, of this number and the later ones."""
@@ -201,15 +204,13 @@ class Backlog:
 
     def on_disconnected(self, transmitted: int) -> None:
         """The channel has stopped, and so many of its messages had left this host."""
-        for _, envelope in self._written_messages():
-            envelope.has_left |= envelope.position is not None and envelope.position < transmitted
-            envelope.position = None
-
-    def _written_messages(self) -> Iterator[tuple[int, Envelope]]:
         for number, envelope in self.messages.items():
             if number >= self._written:
-                return
-            yield number, envelope
+                break
+            if envelope.position is not None:
+                envelope.has_left |= envelope.position < transmitted
+                envelope.position = None
+                self._note_deadline(number, envelope)  # `expire` may have passed it over
 
     def remove(self, number: int) -> None:
         if envelope := self.messages.pop(number, None):

@@ -25,6 +25,7 @@ from ._session import Session, unverified
 from ._table import SessionTable
 
 _PEER_TIMEOUT = 5.0  # for a dialler that was told to wait, or a client that is asked if it lives
+_MAX_UNREAD = 8
 _FIRST_PAUSE, _MAX_PAUSE = 0.001, 0.05
 
 
@@ -86,6 +87,10 @@ class Answerer:
             return None
         if session := self._session_of(peer):
             return session
+        # Each session that has ended behind a busy handler holds a window of unread messages.
+        unread = self._context.readers.get(peer.name, ())
+        if len(unread) >= _MAX_UNREAD and not self._table.named(peer.name):
+            return None
         if address is None:
             return self._for_client(peer, has_gone)
         return self._for_daemon(peer, address, owner)
@@ -116,14 +121,14 @@ class Answerer:
         return session
 
     def _for_client(self, peer: Peer, has_gone: Peer | None) -> Session:
-        """One that has gone has restarted as this one. Any that lives keeps its own session."""
+        """If the only other of its name has gone, that has restarted as this one."""
         sessions = self._table.named(peer.name)
-        free = (each for each in sessions if each.peer == has_gone or not each.connection)
-        chosen = next(free, None) or self._table.add(peer.name)
+        if len(sessions) == 1 and (sessions[0].peer == has_gone or not sessions[0].connection):
+            return sessions[0]
         for other in sessions:
-            if other is not chosen and peer.verified > other.is_verified:
+            if peer.verified > other.is_verified:
                 other.drop("a certificate has proved its name for another process")
-        return chosen
+        return self._table.add(peer.name)
 
 
 async def _lives(session: Session) -> bool:

@@ -7,7 +7,7 @@ from functools import partial
 
 import trio
 
-from .._api.layer import FAILURES, abort, call_later, close_soon, fail, protected
+from .._api.layer import FAILURES, abort, call_later, close_soon, fail, has_hung_up, protected
 from .._errors import DecodeError
 from ..protocols.dispatch import Profile, Taken, WaitProbe
 from ._channels import DispatchChannels
@@ -48,9 +48,9 @@ class SessionConnection:
         """Readers run handlers, so they are never cancelled: they end when their channels do."""
         context = self._context
         self._acknowledge()
+        context.readers.setdefault(self.channels.peer.name, {})[self.stop] = None
         for source in self._sources:
-            read = partial(self._contain, self._read)
-            context.turns.start(context.nursery, source, self._session, read)
+            context.turns.start(context.nursery, source, self._session, self._drain)
 
     async def run(self) -> Exception | None:
         """Send until the connection fails, and say why; or until `stop`."""
@@ -106,8 +106,11 @@ class SessionConnection:
             lane.close()
 
     def close(self) -> None:
-        self._acknowledge()
-        close_soon(self.channels.connection)
+        if has_hung_up(connection := self.channels.connection):
+            abort(connection, "its dispatcher has stopped")  # or it would wait out close_timeout
+        else:
+            self._acknowledge()
+            close_soon(connection)
 
     async def _contain(self, job: Callable[..., Awaitable[None]], *args: object) -> None:
         try:
@@ -125,8 +128,6 @@ class SessionConnection:
                 message = await channel.public.receive()
             except DecodeError as error:
                 message = error
-            except FAILURES:
-                return self._on_drained()
             if type(message) is int:
                 number = max(message, 0)
             else:
@@ -145,10 +146,15 @@ class SessionConnection:
                 await handlers.deliver(turn, peer, self._reply, message)
             del message
 
-    def _on_drained(self) -> None:
-        """To close any sooner would discard the last messages of a peer that is leaving."""
+    async def _drain(self, turn: Turn) -> None:
+        await self._contain(self._read, turn)
         self._undrained -= 1
         if not self._undrained:
+            readers, name = self._context.readers, self.channels.peer.name
+            del readers[name][self.stop]
+            if not readers[name]:
+                del readers[name]
+            # To close any sooner would discard the last messages of a peer that is leaving.
             close_soon(self.channels.connection)
 
     def _acknowledge(self) -> None:

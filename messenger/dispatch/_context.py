@@ -59,6 +59,8 @@ class DispatchContext:
         self.handlers, self.turns = Handlers(messenger.name, callbacks.on_error), Turns()
         self.graph = WaitGraph(messenger.name, messenger.incarnation, self.handlers)
         self.encoder = Encoder(messenger)
+        self.readers: dict[str, dict[Callable[[str], None], None]] = {}
+        """By name, what stops each connection that is still read, though it may have ended."""
         self.is_started = self.is_stopped = False
 
     def check_running(self) -> None:

@@ -149,8 +149,11 @@ class Dispatcher:
 
         A handler that is running goes on. The next message, either way, begins a new session.
         """
+        why = "it marked this end down"
         for session in self._sessions.named(peer):
-            session.mark_down("it marked this end down")
+            session.mark_down(why)
+        for stop in self._context.readers.get(peer, ()):
+            stop(why)
 
     async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Run until cancelled. This takes the connections that other dispatchers make.

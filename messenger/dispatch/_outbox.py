@@ -25,11 +25,13 @@ class Outbox:
 
     It takes messages up to its limit. Its reserve, as much again, is for the handlers that the
     `WaitGraph` finds in a cycle. No other sender may use that, or none would be left for them.
+    They use its first half freely, and its second one message at a time.
     """
 
     def __init__(self, limit: int, send_probe: Callable[[list[Hop]], None]) -> None:
         self.backlog, self._limit = Backlog(), limit
         self.send_probe = send_probe
+        self._largest = 0
         self.closed = False
         self.reserved_for: set[object] = set()
         """The handlers that may use the reserve, until the backlog is next empty."""
@@ -40,8 +42,17 @@ class Outbox:
     def _has_room(self, envelope: Envelope, reserve: bool) -> bool:
         backlog = self.backlog
         if reserve:
-            return backlog.cost < 2 * self._limit or len(backlog.messages) < 2
+            return backlog.cost < 1.5 * self._limit or len(backlog.messages) < 2
         return not backlog.cost or backlog.cost + envelope.cost <= self._limit
+
+    def is_exhausted(self) -> bool:
+        """Whether the second half of the reserve is full too."""
+        # Each of two handlers holds a message, and each of their queues may be over by one.
+        return self.backlog.cost >= self._limit + max(self._limit, 4 * self._largest)
+
+    def force(self, envelope: Envelope) -> None:
+        if self._is_wanted(envelope):
+            self._append(envelope)
 
     def _is_wanted(self, envelope: Envelope) -> bool:
         return not self.closed and envelope.epoch in (None, self.backlog.epoch)
@@ -67,6 +78,7 @@ class Outbox:
 
     def _append(self, envelope: Envelope) -> None:
         self.backlog.append(envelope)
+        self._largest = max(self._largest, envelope.cost)
         if self._grown:
             self._grown.unpark_all()
 

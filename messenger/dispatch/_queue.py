@@ -60,9 +60,11 @@ class SendQueue:
                 )
                 if outbox.put_nowait(envelope, reserve):
                     return None
-                wait = Wait(outbox, turn, f"send {type_name} to {self._name}", not reserve)
+                wait = Wait(outbox, turn, f"send {type_name} to {self._name}", envelope, reserve)
                 with self._graph.waiting(wait):
                     return await outbox.put(envelope, reserve)
+                if wait.is_forced:
+                    return outbox.force(envelope)
 
     async def flush(self) -> None:
         """Wait until the peer has taken all that is here. Raises `ConnectionLost` or `Deadlock`."""
@@ -70,7 +72,7 @@ class SendQueue:
             watches = {outbox: stack.enter_context(outbox.watch()) for outbox in self.lanes}
             for outbox, watch in watches.items():
                 if outbox.holds(watch):
-                    wait = Wait(outbox, self._held_up(), f"flush {self._name}", False)
+                    wait = Wait(outbox, self._held_up(), f"flush {self._name}")
                     with self._graph.waiting(wait):
                         await outbox.wait_taken(watch)
                 if watch.has_lost:

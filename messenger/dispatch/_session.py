@@ -26,9 +26,10 @@ from .._api.layer import (
     call_later,
     connect_timeout,
     is_connected,
+    is_open,
     protected,
 )
-from .._errors import ClosedError, ConnectError, DecodeError, PeerRestarted
+from .._errors import ConnectError, DecodeError, PeerRestarted
 from .._statistics import Peer
 from ..protocols.dispatch import (
     HELLO,
@@ -83,6 +84,8 @@ class Session:
         self._context, self._table, self.name, self.slot = context, table, name, slot
         self._is_lossy = context.policy(name).lossy
         self.queue = context.new_queue(name, self._send_probe)
+        self.is_shared = False
+        """Whether another client has had its name at the same time."""
         self._cookie = next(_serials)
         self._connection: SessionConnection | None = None
         self._last_connection: SessionConnection | None = None  # whose input may be unhandled
@@ -228,9 +231,9 @@ class Session:
             try:
                 if not self._connection or self.has_moved or await self._is_displaced(turn):
                     await self._dial(turn)
-            except ClosedError:
-                return  # the messenger has closed, so nothing is to dial again
             except (*FAILURES, MemoryError) as error:
+                if not is_open(self._context.messenger):
+                    return  # with the turn, so that nothing dials again
                 if self._dialling is turn:
                     self._on_unreachable(str(error) or repr(error))
                     if self._is_lossy:
@@ -249,7 +252,7 @@ class Session:
         if self._dialling is not turn:
             return False
         self.owner = owner if owner and (owner.verified or not self.is_verified) else None
-        self._wait = 0.0 if self.owner else _OWNER_WAIT
+        self._wait = min(self._wait, _OWNER_WAIT) if self.owner else _OWNER_WAIT
         self._pause(is_displaced := self.owner not in (None, self.peer))
         return is_displaced
 

@@ -42,6 +42,7 @@ class SessionTable:
     def __init__(self, context: DispatchContext) -> None:
         self._context = context
         self._by_name: dict[str, dict[int, Session]] = {}  # and then by slot, oldest first
+        self._slots = itertools.count(1)
         self._down: set[str] = set()
 
     def __iter__(self) -> Iterator[Session]:
@@ -53,21 +54,32 @@ class SessionTable:
         return list(self._by_name.get(name, {}).values())
 
     def find(self, name: str) -> Session | None:
-        """Of several: the one whose message the caller is handling, or the newest that is up."""
+        """For a shared name: the client's whose message the caller handles, even if it has gone.
+
+        Otherwise the newest that is up.
+        """
         if not (slots := self._by_name.get(name)):
             return None
+        if (turn := self._context.turns.current()) and turn.source.name == name:
+            own = turn.session
+            if isinstance(own, Session) and own.is_shared and name not in self._context.addresses:
+                # It may have come back, with a new session.
+                returned = (each for each in slots.values() if each.peer == own.peer)
+                return next(returned, own) if own.has_ended else own
         newest = next(reversed(slots.values()))
         if len(slots) == 1:
             return newest
-        if (turn := self._context.turns.current()) and slots.get(turn.source.slot) is turn.session:
-            return slots[turn.source.slot]
         return next(filter(Session.is_up, reversed(slots.values())), newest)
 
     def add(self, name: str) -> Session:
+        """A name's only session has slot 0, and so its handlers follow those of the last."""
         slots = self._by_name.get(name, {})
-        slot = next(each for each in itertools.count() if each not in slots)
-        session = slots[slot] = Session(self._context, self, name, slot)
+        slot = next(self._slots) if slots else 0
+        session = Session(self._context, self, name, slot)
+        if slots:
+            session.is_shared = next(iter(slots.values())).is_shared = True
         self._by_name[name] = slots
+        slots[slot] = session
         return session
 
     def remove(self, session: Session) -> None:

@@ -5,13 +5,15 @@ sends a probe to its peer. If the handler that should take from it waits too, th
 the outbox for which that one waits. A probe that meets an outbox again, with nothing taken in
 between, has found a cycle.
 
-It then goes round once more. The first handler that has yet to use its outbox's reserve is given
-that. If all have used theirs, one of them raises `Deadlock`.
+It then goes on round, and each lap tries a dearer cure. First a handler is given its outbox's
+reserve. If all have had that, one message is forced into the rest of a reserve: what a handler in
+some other cycle sends freely cannot fill that. Last, one handler raises `Deadlock`.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +22,7 @@ from dataclasses import dataclass, field
 import trio
 
 from .._errors import Explained
-from ..protocols.dispatch import MAX_HOPS, Hop
+from ..protocols.dispatch import MAX_HOPS, Envelope, Hop
 from ..protocols.errors import Reason
 from ._handlers import Handlers
 from ._outbox import Outbox
@@ -45,7 +47,10 @@ class Wait:
     turn: Turn | None
     """The handler that it holds up, if any."""
     what: str
-    wants_reserve: bool
+    envelope: Envelope | None = None
+    """What it would add, unless it waits in `flush`."""
+    has_reserve: bool = False
+    is_forced: bool = False
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     cycle: list[Hop] | None = None
 
@@ -72,7 +77,7 @@ class WaitGraph:
 
     @contextmanager
     def waiting(self, wait: Wait) -> Iterator[None]:
-        """The block is left early if the wait is given the reserve. Raises `Deadlock`."""
+        """The block is left early if the wait gets the reserve or is forced. Raises `Deadlock`."""
         outbox, turn = wait.outbox, wait.turn
         fresh = _Blocked(next(self._numbers), outbox.backlog.taken, trio.current_time())
         blocked = self._by_outbox.setdefault(outbox, fresh)
@@ -111,17 +116,23 @@ class WaitGraph:
         wait = next(iter(self._by_source.get(source, ())), None)
         if wait is None or wait.scope.cancel_called or len(hops) >= MAX_HOPS:
             return
-        queue = self._identify(wait.outbox)
+        outbox, envelope, queue = wait.outbox, wait.envelope, self._identify(wait.outbox)
         visits = [index for index, hop in enumerate(hops) if hop.queue == queue]
-        if visits and wait.wants_reserve:
-            wait.outbox.reserved_for.add(source)
-            wait.scope.cancel()
-        elif len(visits) > 1:
-            wait.cycle = hops[visits[-1] :]
-            wait.scope.cancel()
+        laps, cycle = len(visits), hops[visits[-1] :] if visits else []
+        if envelope and laps and not wait.has_reserve:
+            outbox.reserved_for.add(source)
+        elif envelope and laps > 1 and not outbox.is_exhausted():
+            wait.is_forced = True
+        elif envelope and laps > 1 and envelope.deadline < math.inf:
+            return  # the cycle ends when this expires
+        elif laps > 2 and queue == min(hop.queue for hop in cycle):  # so all probes pick the same
+            wait.cycle = cycle
         else:
-            text = f"{self._name}{_describe(wait)}" if visits else ""
-            wait.outbox.send_probe([*hops, Hop(queue, text)])
+            text = f"{self._name}{_describe(wait)}" if laps > 1 else ""
+            outbox.send_probe([*hops, Hop(queue, text)])
+            return
+        wait.scope.cancel()
+        self._by_outbox[outbox].number = next(self._numbers)  # so other probes must begin again
 
     def poll(self, now: float) -> None:
         """Probe again, since a connection may have lost one. Warn of waits that none explains."""

@@ -1,5 +1,8 @@
 """Handlers that wait for each other."""
 
+import random
+from dataclasses import dataclass
+
 import pytest
 import trio
 from hypothesis import given, settings
@@ -78,7 +81,7 @@ async def test_where_no_reserve_is_enough_an_error_names_the_cycle(fabric):
         assert a.notes("b") == b.notes("a") == list(range(100))
         for one, other in (a, b), (b, a):
             assert len(one.errors) + len(other.answers(one.name)) == 100
-        assert max(peaks) < 2 * LIMIT + 101_000
+        assert max(peaks) < LIMIT + 5 * 101_000
     error = (a.errors + b.errors)[0]
     assert isinstance(error, dispatch.Deadlock) and error.reason.code == "deadlock"
     assert sorted(error.reason.detail.partition(": ")[2].split("; ")) == [
@@ -110,6 +113,55 @@ async def test_a_ring_is_not_stopped_by_the_clients_that_feed_it(fabric):
             assert (daemon.errors, daemon.notes(former.name).count(0)) == ([], 100)
 
 
+@pytest.mark.parametrize(
+    ("names", "sizes", "hops"), [("abc", [20_000], 1), ("ab", [0, 20_000, 180_000], 4)]
+)
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_reserve_suffices_where_cycles_overlap_or_sizes_differ(names, sizes, hops, seed):
+    chance = random.Random(seed)
+
+    async def keep_sending(daemon, peer):
+        for _ in range(60):
+            await daemon.send(peer, Note(hops, bytes(chance.choice(sizes))))
+
+    def pass_on(daemon, others):
+        async def handle(sender, note):
+            if note.number:
+                await daemon.send(chance.choice(others), Note(note.number - 1, note.data))
+
+        daemon.after_note = handle
+
+    async def main(fabric):
+        async with open_cluster(fabric) as cluster:
+            daemons = await start(cluster, names)
+            async with trio.open_nursery() as nursery:
+                for daemon in daemons:
+                    pass_on(daemon, others := names.replace(daemon.name, ""))
+                    for peer in others:
+                        nursery.start_soon(keep_sending, daemon, peer)
+            await trio.sleep(1)
+            arrived = sum(what == 0 for daemon in daemons for _, what in daemon.log)
+            assert arrived == 60 * len(names) * (len(names) - 1)
+
+    run_watched(Fabric(seed, networks=["tcp"]), main)
+
+
+@simulated
+async def test_a_cycle_that_a_ttl_will_end_is_no_deadlock(fabric):
+    @dispatch.message(3, ttl=0.01)
+    @dataclass
+    class BriefAnswer:
+        number: int
+        data: bytes
+
+    async with open_cluster(fabric) as cluster:
+        a, b = await start(cluster, "ab")
+        a.after_note = lambda sender, note: a.send("b", BriefAnswer(0, bytes(100_000)))
+        b.after_note = lambda sender, note: b.send("a", BriefAnswer(0, bytes(100_000)))
+        await flood(a, b, 40, 0)
+        assert a.errors == b.errors == [] and a.notes("b") == b.notes("a") == list(range(40))
+
+
 @pytest.mark.parametrize("names", ["a", "ab", "abc"])
 @pytest.mark.parametrize("in_child", [False, True])
 @simulated
@@ -131,7 +183,7 @@ async def test_handlers_that_flush_in_a_cycle_are_told(fabric, names, in_child):
             await daemon.send(successor, Note(0))
         await trio.sleep(0.2)
         errors = [error for daemon in ring for error in daemon.errors]
-        assert {str(error).count("waits to flush") for error in errors} == {len(names)}
+        assert [str(error).count("waits to flush") for error in errors] == [len(names)]
         assert all(daemon.log[-1][1] == "answer 0" for daemon in ring)
 
 

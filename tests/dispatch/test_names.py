@@ -207,3 +207,51 @@ async def test_of_twins_whose_name_enters_the_map_the_owner_stays(fabric):
         await send_all(server, "twin", range(3))
         await trio.sleep(1)
         assert [twin.notes("server") for twin in twins] == [[0, 1, 2], []]
+
+
+@simulated
+async def test_a_twin_that_has_gone_holds_up_no_other_and_its_answer_goes_to_none(fabric):
+    async def answer(sender, note):
+        await trio.sleep(note.number)
+        await server.send(sender.name, Answer(note.number))
+
+    async with open_cluster(fabric) as cluster:
+        server = await cluster.start("server")
+        server.after_note = answer
+        x, y, z = [await cluster.start("twin", host=host, listen=False) for host in "xyz"]
+        await greet(x, server, 60)
+        await greet(y, server, 0)
+        x.host.restart()
+        await trio.sleep(20)
+        with trio.fail_after(1):
+            await greet(z, server, 1)
+        await trio.sleep(60)
+        assert (y.answers("server"), z.answers("server")) == ([0], [1])
+
+
+@simulated
+async def test_a_lossless_twin_that_is_cut_off_keeps_its_session(fabric):
+    async with open_cluster(fabric) as cluster:
+        server = await cluster.start("server", policies={"twin": dispatch.Policy()})
+        x, y, z = [await cluster.start("twin", host=host, listen=False) for host in "xyz"]
+        await greet(y, server)
+        await greet(x, server)
+        x.cut()
+        await server.send("twin", Note(0))
+        await trio.sleep(30)
+        await greet(z, server)
+        fabric.heal()
+        await trio.sleep(30)
+        assert (x.heard("server"), z.heard("server")) == (["connect", 0], ["connect"])
+
+
+@simulated
+async def test_an_owner_that_refuses_is_dialled_at_a_slow_pace(fabric):
+    asked = []
+    async with open_cluster(fabric) as cluster:
+        a, other = await cluster.start("a"), await cluster.start("b", host="laptop", listen=False)
+        cluster.addresses["b"] = "b:1"
+        await greet(other, a)
+        await cluster.start("b", admit=asked.append)
+        await trio.sleep(10)
+        assert 1 < len(asked) < 30

@@ -120,6 +120,17 @@ async def test_what_cannot_leave_in_time_is_dropped(fabric, outage, timeout):
 
 
 @simulated
+async def test_flush_does_not_wait_out_an_outage_for_what_has_expired(fabric):
+    async with open_cluster(fabric) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b")
+        await ask(a, b)
+        a.cut()
+        await a.send("b", Brief(1))
+        with trio.fail_after(20):
+            await a.flush("b")
+
+
+@simulated
 async def test_a_message_behind_bulk_data_on_a_slow_link_expires(fabric):
     async with open_cluster(fabric) as cluster:
         a, b = await cluster.start("a"), await cluster.start("b")

@@ -338,6 +338,62 @@ async def test_a_lossy_peer_that_is_stuck_or_absent_is_dropped(fabric):
 
 
 @simulated
+async def test_what_ended_sessions_leave_unread_is_bounded_and_goes_at_mark_down(fabric):
+    async with open_cluster(fabric) as cluster:
+        server, client = await cluster.start("server"), await cluster.start("client", listen=False)
+        server.after_note = taking(100)
+        for number in range(30):
+            await client.send("server", Note(number))
+            await trio.sleep(0.1)
+            client.mark_down("server")
+        await trio.sleep(100)
+        assert server.notes("client") == [0, 1]
+        server.after_note = None
+        await trio.sleep(100)
+        assert server.notes("client") == list(range(8))
+
+        server.after_note = taking(100)
+        await send_all(client, "server", [50, 51])
+        await trio.sleep(1)
+        client.mark_down("server")
+        await trio.sleep(1)
+        server.mark_down("client")
+        await trio.sleep(200)
+        assert server.notes("client")[8:] == [50]
+
+
+@simulated
+async def test_a_dial_that_this_end_aborts_is_made_again(fabric):
+    async with (
+        open_cluster(fabric) as cluster,
+        fabric.host("b").open_messenger("b", listen="0.0.0.0:1") as b,
+        open_background() as nursery,
+    ):
+        a, cluster.addresses["b"] = await cluster.start("a"), "b:1"
+        await a.send("b", Note(0))
+        await trio.sleep(1)
+        for connection in a.messenger._connections:
+            connection._driver.abort("a test")
+        await nursery.start(dispatch.Dispatcher(b).serve)
+        with trio.fail_after(1):
+            await a.flush("b")
+
+
+@simulated(networks=["tcp"])
+async def test_a_peer_that_has_died_does_not_delay_closing(fabric):
+    async with open_cluster(fabric) as cluster:
+        b = await cluster.start("b")
+        async with fabric.host("a").open_messenger("a") as a, open_background() as nursery:
+            await nursery.start((dispatcher := dispatch.Dispatcher(a, cluster.addresses)).serve)
+            await dispatcher.send("b", Note(0))
+            await dispatcher.flush("b")
+            b.host.restart()
+            await trio.sleep(5)
+            began = trio.current_time()
+        assert trio.current_time() - began < 1
+
+
+@simulated
 async def test_handlers_may_close_each_others_connections_and_their_own(fabric):
     finished, both = [], trio.Event()
 
