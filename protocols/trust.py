@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
-from typing import Final, TypeAlias
+from typing import Final, TypeAlias, TypeVar
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
@@ -21,6 +21,7 @@ from OpenSSL import crypto
 
 from .errors import Reason, printable
 
+E = TypeVar("E", bound=x509.ExtensionType)
 Chain: TypeAlias = tuple[x509.Certificate, ...]
 """An end's own certificate, and then any intermediates."""
 
@@ -42,11 +43,12 @@ _SIGNING_KEYS = (
     ed25519.Ed25519PublicKey,
     ed448.Ed448PublicKey,
 )
+_NAME_KINDS = {x509.DNSName, x509.UniformResourceIdentifier}
 _USES = {ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH}
 # OpenSSL's X509_V_ERR_*
 _BAD_DATES = {9, 10}
 _OTHER_ISSUER = {2, 7, 18, 19, 20, 21}
-_MAX_REMEMBERED = 4096
+_MAX_REMEMBERED = 8192
 _REISSUE = "Issue a new one. Its holder reads the files again with no restart."
 
 
@@ -61,14 +63,17 @@ class Validity:
         return self.start <= now < self.end
 
 
+def extension_of(
+    holder: x509.Certificate | x509.CertificateRevocationList, kind: type[E]
+) -> E | None:
+    return next((e.value for e in holder.extensions if isinstance(e.value, kind)), None)
+
+
 def names_in(certificate: x509.Certificate) -> tuple[str, ...]:
     """Its DNS and URI names, and its common name if it has no DNS name."""
-    try:
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        dns = names.get_values_for_type(x509.DNSName)
-        uris = names.get_values_for_type(x509.UniformResourceIdentifier)
-    except x509.ExtensionNotFound:
-        dns, uris = [], []
+    names = extension_of(certificate, x509.SubjectAlternativeName) or ()
+    dns = [each.value for each in names if isinstance(each, x509.DNSName)]
+    uris = [each.value for each in names if isinstance(each, x509.UniformResourceIdentifier)]
     common = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     return (*(dns or (str(each.value) for each in common)), *uris)
 
@@ -122,28 +127,40 @@ class Trust:
         self.authorities, self.crls = tuple(authorities), tuple(crls)
         self._anchors = [crypto.X509.from_cryptography(each) for each in authorities]
         self._revoked: dict[x509.Certificate, set[int]] = {}  # by issuer
-        self._verified: dict[tuple[bytes, ...], Validity] = {}  # each rail brings the same chain
+        # Each rail brings the same chain, with the same name.
+        self._verified: dict[tuple[bytes | str | None, ...], Validity] = {}
 
-    def verify(self, chain: Chain, name: str | None, now: float) -> Validity | Reason:
-        """For how long the chain proves the name, or why it does not. None is any name."""
+    def verify(
+        self, chain: Chain, name: str | None, now: float, owner: str | None = None
+    ) -> Validity | Reason:
+        """For how long the chain proves the name, or why it does not. None is any name.
+
+        `owner` says whose authorities these are, in a reason that the peer will read too.
+        """
         try:
-            key = tuple(each.fingerprint(hashes.SHA256()) for each in chain)
-            if not ((validity := self._verified.get(key)) and validity.covers(now)):
-                if isinstance(path := self._find_path(chain, now), Reason):
-                    return path
-                if fault := self._check_revoked(path) or _check_strength(path) or _check_use(path):
-                    return fault
-                if len(self._verified) >= _MAX_REMEMBERED:
-                    self._verified.clear()
-                validity = self._verified[key] = Validity(
-                    max(each.not_valid_before_utc for each in path).timestamp(),
-                    min(each.not_valid_after_utc for each in path).timestamp(),
-                )
-            return validity if name is None else check_name(chain[0], name) or validity
+            key = (name, *(each.fingerprint(hashes.SHA256()) for each in chain))
+            if (validity := self._verified.get(key)) and validity.covers(now):
+                return validity
+            path = self._find_path(chain, now) or _foreign(chain, owner)
+            if isinstance(path, Reason):
+                return path
+            if fault := self._check_revoked(path) or _check_strength(path) or _check_use(path):
+                return fault
+            if name is not None and (
+                fault := check_name(path[0], name) or _check_constrained(path, name)
+            ):
+                return fault
+            if len(self._verified) >= _MAX_REMEMBERED:
+                self._verified.clear()
+            validity = self._verified[key] = Validity(
+                max(each.not_valid_before_utc for each in path).timestamp(),
+                min(each.not_valid_after_utc for each in path).timestamp(),
+            )
+            return validity
         except MALFORMED as error:
             return _invalid(f"a certificate is malformed: {printable(str(error), 200)}")
 
-    def _find_path(self, chain: Chain, now: float) -> Chain | Reason:
+    def _find_path(self, chain: Chain, now: float) -> Chain | Reason | None:
         """Each authority is tried alone, since OpenSSL tries only one of those with one name."""
         leaf, *intermediates = map(crypto.X509.from_cryptography, chain)
         fault = None
@@ -162,18 +179,16 @@ class Trust:
             if not (late := next(filter(None, (check_dates(each, now) for each in path)), None)):
                 return path
             fault = late
-        issuer = printable(chain[-1].issuer.rfc4514_string(), 255)
-        return fault or Reason(
-            "certificate_foreign",
-            f"{describe(chain[0])} comes from {issuer!r}, which is no authority in ca_file",
-            "Add that authority to ca_file, or put the intermediates after the certificate in "
-            "certificate_file. Two authorities may have one name and different keys.",
-        )
+        return fault
 
     def _check_revoked(self, path: Chain) -> Reason | None:
-        # An intermediate in ca_file ends the path, but a root beside it may still revoke it.
-        above = [(path[-1], each) for each in self.authorities if _has_issued(each, path[-1])]
-        for certificate, issuer in *pairwise(path), *above:
+        # An intermediate in ca_file ends the path, but those above it there may still revoke.
+        links, tops = list(pairwise(path)), [path[-1]]
+        for top in tops:  # it grows
+            above = [each for each in self.authorities if _has_issued(each, top)]
+            links += [(top, each) for each in above]
+            tops += [each for each in above if each not in tops]
+        for certificate, issuer in links:
             if issuer not in self._revoked:
                 crls = (crl for crl in self.crls if has_signed(issuer, crl))
                 self._revoked[issuer] = {entry.serial_number for crl in crls for entry in crl}
@@ -189,6 +204,17 @@ def _has_issued(issuer: x509.Certificate, certificate: x509.Certificate) -> bool
     except (InvalidSignature, *MALFORMED):
         return False
     return True
+
+
+def _foreign(chain: Chain, owner: str | None) -> Reason:
+    issuer = printable(chain[-1].issuer.rfc4514_string(), 255)
+    file = "ca_file" if owner is None else f"the ca_file of {owner}"
+    return Reason(
+        "certificate_foreign",
+        f"{describe(chain[0])} comes from {issuer!r}, which is no authority in {file}",
+        f"Add that authority to {file}, or put the intermediates after the certificate in "
+        "certificate_file. Two authorities may have one name and different keys.",
+    )
 
 
 def _invalid(detail: str) -> Reason:
@@ -223,11 +249,25 @@ def _check_strength(path: Chain) -> Reason | None:
     return None
 
 
+def _check_constrained(path: Chain, name: str) -> Reason | None:
+    """X.509 constrains each kind of name apart, but to us any kind stands for any other."""
+    names = extension_of(path[0], x509.SubjectAlternativeName) or ()
+    kinds = {type(each) for each in names if each.value == name}
+    for issuer in path[1:]:
+        if limits := extension_of(issuer, x509.NameConstraints):
+            permitted = _NAME_KINDS.intersection(map(type, limits.permitted_subtrees or ()))
+            excluded = _NAME_KINDS.intersection(map(type, limits.excluded_subtrees or ()))
+            if (checked := permitted or excluded) and checked.isdisjoint(kinds):
+                return Reason(
+                    "certificate_wrong_name",
+                    f"{name!r} is not of a kind that is constrained by {describe(issuer)}",
+                    "Issue it as a DNS or URI name, whichever that authority's constraints list.",
+                )
+    return None
+
+
 def _check_use(path: Chain) -> Reason | None:
-    try:
-        uses = path[0].extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
-    except x509.ExtensionNotFound:
-        return None
-    if _USES.isdisjoint(uses):
+    uses = extension_of(path[0], x509.ExtendedKeyUsage)
+    if uses is not None and _USES.isdisjoint(uses):
         return _invalid(f"{describe(path[0])} is for neither serverAuth nor clientAuth")
     return None

@@ -40,11 +40,11 @@ def _digest(key):
 class Authority:
     """A root, or with `parent` an intermediate."""
 
-    def __init__(self, name="authority", parent=None, *, key=None, lasts=3650 * DAY):
+    def __init__(self, name="authority", parent=None, *, key=None, lasts=3650 * DAY, more=()):
         self.key = key or ed25519.Ed25519PrivateKey.generate()
         self.subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
         self.root = parent.root if parent else self
-        extensions = [x509.BasicConstraints(ca=True, path_length=None)]
+        extensions = [x509.BasicConstraints(ca=True, path_length=None), *more]
         self.certificate = (parent or self).sign(self.subject, self.key, extensions, -HOUR, lasts)
         self.intermediates = (self.certificate, *parent.intermediates) if parent else ()
         self.issued, self._revoked = {}, []
@@ -74,9 +74,11 @@ class Authority:
         self._revoked.append(self.issued.get(which, which).serial_number)
         return self.crl()
 
-    def crl(self, lasts=7 * DAY):
+    def crl(self, lasts=7 * DAY, *, starts=-DAY, number=None):
         builder = x509.CertificateRevocationListBuilder().issuer_name(self.subject)
-        builder = builder.last_update(date(-DAY)).next_update(date(lasts))
+        builder = builder.last_update(date(starts)).next_update(date(lasts))
+        if number is not None:
+            builder = builder.add_extension(x509.CRLNumber(number), critical=False)
         for serial in self._revoked:
             entry = x509.RevokedCertificateBuilder().serial_number(serial).revocation_date(date(0))
             builder = builder.add_revoked_certificate(entry.build())
