@@ -223,6 +223,11 @@ def refusal(code: str, detail: str = "") -> Refused:
     return Refused(replace(reason, detail=detail or reason.detail), reply)
 
 
+def _lacking(end: str) -> Reason:
+    detail = f"the {end} has no certificate, and the other end uses them"
+    return replace(_REFUSALS["certificate_missing"], detail=detail)
+
+
 def _foreign(start: bytes) -> Refused:
     reply = _envelope(_REFUSAL, b"")
     if start.startswith((b"GET ", b"POST", b"PUT ", b"HEAD", b"PRI ", b"OPTI", b"CONN", b"HTTP")):
@@ -293,13 +298,17 @@ class Handshake:
         if flag == _REFUSAL:
             if (code := message.decode("latin-1")) not in _REFUSALS:
                 raise ProtocolError("the other end refused the handshake")
-            is_ours = self._tls and code == "secret_missing"  # as release 1 refuses TLS
-            raise Refused(_REFUSALS["certificate_missing" if is_ours else code])
+            if self._tls and code in ("secret_missing", "certificate_missing"):
+                raise Refused(_lacking("listener"))  # release 1 refuses TLS with the first
+            raise Refused(_lacking("dialler") if code == "certificate_missing" else _REFUSALS[code])
         if flag == _CERTIFICATE and self._verifier and not (self._tls or self._noise):
             self._flag, self._tls = flag, Tls(self._verifier.identity, dialler=False)
         if flag != self._flag:
-            is_tls = _CERTIFICATE in (flag, self._flag)
-            raise refusal("certificate_missing" if is_tls else "secret_missing")
+            if _CERTIFICATE not in (flag, self._flag):
+                raise refusal("secret_missing")
+            is_ours = flag == _CERTIFICATE
+            reason = _lacking("dialler" if is_ours == self._is_dialler else "listener")
+            raise refusal(reason.code, reason.detail)
         return message
 
     def _open_envelope(self) -> tuple[int, int]:

@@ -14,13 +14,15 @@ from ..protocols.trust import Trust, Validity
 from .agreement import Agreement, Dialled
 
 _GRACE = 5.0  # a file is read within 2 s, and a revoked peer must be gone in 10
+_SPACING = 0.002  # between renewals, on average. Each costs an end about 1 ms
+_MAX_SPREAD = 2.0  # which leaves most of the grace
 
 
 class PeerVerifier:
     """Rechecks the peer's chain, shows it our new certificate, and cuts it off if it must.
 
     When the chain no longer holds, the peer has a short grace to show another, since its files may
-    change a moment after ours. It need not be asked: each end shows a new certificate at once.
+    change a moment after ours. It need not be asked: each end shows a new certificate itself.
     A verified connection's `PathDriver` owns one.
     """
 
@@ -46,7 +48,8 @@ class PeerVerifier:
 
     def stop(self) -> None:
         self._credentials.reviews.pop(self._contained_review, None)
-        self._runtime.timer.set(self._cut_off, math.inf, self._driver.fail)
+        for callback in self._renew, self._cut_off:
+            self._runtime.timer.set(callback, math.inf, self._driver.fail)
 
     def on_message(self, message: Flight | Renew) -> None:
         """Called within `flush`. Raises ProtocolError."""
@@ -68,15 +71,20 @@ class PeerVerifier:
         certificates = self._credentials.certificates
         if certificates.identity.chain is not self._ours:
             self._ours = certificates.identity.chain
-            self._send(self._renewal.start(certificates.identity))
+            spread = min(_SPACING * len(self._credentials.reviews), _MAX_SPREAD)
+            when = self._runtime.now() + spread * self._runtime.chance()
+            self._runtime.timer.set(self._renew, when, self._driver.fail)
         is_due = self._runtime.platform.wall_clock() >= self._judge_at
         if is_due or certificates.trust is not self._judged_by:
             self._judge()
 
+    def _renew(self) -> None:
+        self._send(self._renewal.start(self._credentials.identity))
+
     def _judge(self) -> None:
-        trust = self._judged_by = self._credentials.certificates.trust
+        self._judged_by = self._credentials.certificates.trust
         now, timer = self._runtime.platform.wall_clock(), self._runtime.timer
-        outcome, self._judge_at = trust.verify(self._latest, self._name, now), math.inf
+        outcome, self._judge_at = self._credentials.verify(self._latest, self._name), math.inf
         if isinstance(outcome, Validity):
             self._proved = self._latest
         elif outcome.code != "certificate_revoked":
@@ -84,7 +92,7 @@ class PeerVerifier:
                 self._judge_at = now
             # Our clock or our ca_file may be behind, so the former chain serves while it holds.
             if self._proved is not self._latest:
-                former = trust.verify(self._proved, self._name, now)
+                former = self._credentials.verify(self._proved, self._name)
                 outcome = former if isinstance(former, Validity) else outcome
         if isinstance(outcome, Validity):
             self._fault, self._judge_at = None, min(self._judge_at, outcome.end)

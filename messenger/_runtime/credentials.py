@@ -16,7 +16,7 @@ from .._log import log
 from ..protocols.errors import Reason
 from ..protocols.handshake import key_of
 from ..protocols.tls import Identity
-from ..protocols.trust import Chain, describe
+from ..protocols.trust import Chain, Validity, describe
 from .platform import Platform
 
 _POLL = 1.0
@@ -50,6 +50,9 @@ class Credentials:
     def has_certificates(self) -> bool:
         return self.in_force.certificates is not None
 
+    def verify(self, chain: Chain, name: str | None) -> Validity | Reason:
+        return self.certificates.trust.verify(chain, name, self._platform.wall_clock(), self._name)
+
     # As a handshake's `Verifier`
 
     @property
@@ -57,7 +60,7 @@ class Credentials:
         return self.certificates.identity
 
     def check(self, chain: Chain, name: str | None) -> Reason | None:
-        outcome = self.certificates.trust.verify(chain, name, self._platform.wall_clock())
+        outcome = self.verify(chain, name)
         return outcome if isinstance(outcome, Reason) else None
 
     def was_cut_off(self, chain: Chain) -> bool:

@@ -115,8 +115,10 @@ async def test_both_ends_learn_what_is_wrong_and_the_secret_is_no_way_round(
     reason = await refusal(fabric, *(options[name] | {"secret": SECRET} for name in "ab"))
     assert reason.code == f"certificate_{fault.split()[0]}" and reason.remedy
     assert f"b: {'refused' if bad == 'a' else 'was refused by'} 10.0.0.2: {reason}" in caplog.text
+    if "foreign" in fault:
+        assert all(f"the ca_file of {good}" in each for each in (reason.detail, reason.remedy))
     if "revoked" not in fault:  # its own list is older
-        assert f"{bad}: {reason}" in caplog.messages
+        assert f"{bad}: {reason}".replace(f"the ca_file of {good}", "ca_file") in caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -158,7 +160,7 @@ secret_missing      secret              verified            verified
 @pytest.mark.parametrize("dialler", KINDS)
 @pytest.mark.parametrize("listener", KINDS)
 @simulated
-async def test_who_may_talk_to_whom(fabric, ends, dialler, listener):
+async def test_who_may_talk_to_whom(fabric, ends, dialler, listener, caplog):
     def options(name, kind):
         files = ends[name] if kind in ("certificate", "both") else {}
         return files | {"insecure": True, "secret": SECRET if kind in ("secret", "both") else None}
@@ -166,7 +168,11 @@ async def test_who_may_talk_to_whom(fabric, ends, dialler, listener):
     a, b = options("a", dialler), options("b", listener)
     outcome = OUTCOMES.split()[4 * KINDS.index(dialler) + KINDS.index(listener)]
     if outcome.endswith("missing"):
-        assert (await refusal(fabric, a, b)).code == outcome
+        assert (reason := await refusal(fabric, a, b)).code == outcome
+        if outcome == "certificate_missing":
+            lacking = "listener" if dialler == "certificate" else "dialler"
+            assert f"the {lacking} has no certificate" in reason.detail
+            assert reason.detail in caplog.text
         return
     async with connected(fabric, a=a, b=b) as link:
         assert link.ab.peer.verified == link.ba.peer.verified == (outcome == "verified")
