@@ -13,6 +13,7 @@ from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from OpenSSL import crypto
 
 from .._errors import ConfigError
 from ..protocols.errors import Reason, printable
@@ -104,6 +105,7 @@ def parse_certificates(file: PemFile) -> Chain:
         certificates = tuple(map(x509.load_pem_x509_certificate, blocks))
         for each in certificates:  # they are parsed lazily, and must not fail later
             _ = describe(each), each.issuer, each.public_key(), each.not_valid_after_utc
+            crypto.X509.from_cryptography(each)  # OpenSSL has a parser of its own
     except MALFORMED:
         raise file.malformed("a certificate") from None
     return certificates
@@ -114,7 +116,7 @@ def parse_crls(file: PemFile) -> Crls:
     try:
         crls = tuple(map(x509.load_pem_x509_crl, blocks))
         for crl in crls:  # as above
-            _ = crl.issuer, crl.last_update_utc, crl.next_update_utc
+            _ = crl.issuer, crl.extensions, crl.last_update_utc, crl.next_update_utc
             _ = [entry.serial_number for entry in crl]
     except MALFORMED:
         raise file.malformed("a revocation list") from None
@@ -184,7 +186,7 @@ class Certificates:
                 name = printable(issuer.rfc4514_string(), 255)
                 detail = f"the revocation list of {name!r} was due to be replaced {show_date(due)}"
                 yield Reason("crl_stale", detail, "Publish a new one. This one still revokes.")
-        if self.wants_crl and not self.has_known_crl():
+        if self.wants_crl and not any(map(self.signer_of, self.trust.crls)):
             fault = "has no list by a known authority" if self.trust.crls else "does not exist"
             remedy = "Check the path, or put the authority's list there. No restart is needed."
             yield Reason("crl_missing", f"crl_file {fault}, so it may revoke nobody", remedy)
@@ -193,10 +195,10 @@ class Certificates:
         """The `fault`, if there is one, and then the `warnings`."""
         return [*filter(None, [self.fault(name, now)]), *self.warnings(now)]
 
-    def has_known_crl(self) -> bool:
-        """Whether an authority, or an intermediate of ours, has signed any of the lists."""
+    def signer_of(self, crl: x509.CertificateRevocationList) -> x509.Certificate | None:
+        """The authority, or the intermediate of ours, that has signed it."""
         issuers = *self.trust.authorities, *self.identity.chain[1:]
-        return any(has_signed(issuer, crl) for crl in self.trust.crls for issuer in issuers)
+        return next((each for each in issuers if has_signed(each, crl)), None)
 
     def expiries(self) -> dict[str, float]:
         """By setting, when the first thing in its file runs out."""

@@ -15,9 +15,9 @@ from typing import Generic, TypeVar
 from cryptography import x509
 
 from .._errors import ConfigError
-from ..protocols.errors import Reason
+from ..protocols.errors import Reason, printable
 from ..protocols.tls import Identity
-from ..protocols.trust import Chain, Trust, check_dates
+from ..protocols.trust import Chain, Trust, check_dates, extension_of
 from .certificates import (
     BadFile,
     Certificates,
@@ -152,12 +152,22 @@ class Reloader:
         return faults[0] if all(faults) else None
 
     def _judge_crls(self, held: Certificates, new: Crls) -> Reason | None:
-        """A damaged or stray list must not undo every revocation."""
+        """A damaged, stray or older file must not undo a revocation."""
         assert self._crls
-        after = replace(held, trust=Trust(held.trust.authorities, new))
-        if held.has_known_crl() and not after.has_known_crl():
+        file = self._crls.file
+        if any(map(held.signer_of, held.trust.crls)) and not any(map(held.signer_of, new)):
             fault = "holds no list that a known authority has signed"
-            return self._crls.file.error(fault, "Use the list of an authority in ca_file.").reason
+            return file.error(fault, "Use the list of an authority in ca_file.").reason
+        offered = [(_source(held, crl), crl) for crl in new]
+        for old in held.trust.crls:
+            source, name = _source(held, old), printable(old.issuer.rfc4514_string(), 255)
+            successors = [crl for each, crl in offered if each == source]
+            if successors and all(_is_older(crl, old) for crl in successors):
+                fault = f"holds an older list of {name!r} than the one in force"
+                return file.error(fault, "Copy the latest. Only a restart goes back.").reason
+            if not successors and len(old) and held.signer_of(old):
+                fault = f"has lost the list of {name!r}, which is still an authority"
+                return file.error(fault, "Put it back, or take that authority out of use.").reason
         return None
 
     def _judge_identity(self, held: Certificates, new: Identity) -> Reason | None:
@@ -168,8 +178,19 @@ class Reloader:
         return None if codes == {"certificate_foreign"} else fault
 
 
+def _source(held: Certificates, crl: x509.CertificateRevocationList) -> object:
+    """Two issuers may have one name. A peer's intermediate is known only by what its list says."""
+    return held.signer_of(crl) or (crl.issuer, extension_of(crl, x509.AuthorityKeyIdentifier))
+
+
+def _is_older(crl: x509.CertificateRevocationList, other: x509.CertificateRevocationList) -> bool:
+    numbers = [extension_of(each, x509.CRLNumber) for each in (crl, other)]
+    if numbers[0] and numbers[1] and numbers[0] != numbers[1]:
+        return numbers[0].crl_number < numbers[1].crl_number
+    # Dates are in whole seconds, and within one a list only grows.
+    return (crl.last_update_utc, len(crl)) < (other.last_update_utc, len(other))
+
+
 def _can_issue(certificate: x509.Certificate) -> bool:
-    values = (each.value for each in certificate.extensions)
-    return certificate.subject == certificate.issuer or any(
-        isinstance(each, x509.BasicConstraints) and each.ca for each in values
-    )
+    constraints = extension_of(certificate, x509.BasicConstraints)
+    return certificate.subject == certificate.issuer or bool(constraints and constraints.ca)

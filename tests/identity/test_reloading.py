@@ -3,16 +3,20 @@
 import itertools
 import logging
 import shutil
+import ssl
 import threading
 from contextlib import asynccontextmanager
 
 import pytest
 import trio
 import trio.testing
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 import messenger
 from messenger._config.certificates import PemFile
 from messenger._config.secrets import generate
+from messenger.protocols.renewal import Renewal
 from messenger.testing._platform import SimulatedPlatform
 
 from ..authority import DAY, HOUR, Authority, pem, write
@@ -139,6 +143,7 @@ async def test_an_authority_that_is_removed_takes_its_peers_along(fabric, ends):
     async with connected(fabric, **ends) as link:
         write(ends["b"]["ca_file"], pem(Authority("another").certificate))
         await check_cut_off(link, "certificate_foreign")
+        assert "the ca_file of b" in (await link.ab.wait_closed()).detail
 
 
 @simulated
@@ -216,6 +221,10 @@ def spoil(how, issuer, files):
             path.write_bytes(data + data[:7])
         case "damaged":
             path.write_bytes(data[:40] + data[48:])
+        case "that only OpenSSL rejects":  # its name is a VisibleString
+            der = issuer.root.certificate.public_bytes(Encoding.DER)
+            der = der.replace(b"\x0c\x09authority", b"\x1a\x09authority")
+            path.write_text(ssl.DER_cert_to_PEM_cert(der))
         case "mismatched":
             path.write_bytes(pem(issuer.issue("b")[1]))
         case "a daemon's":
@@ -238,6 +247,7 @@ SPOILED = {
         for manner in ("missing", "empty", "half", "last block cut", "damaged")
     },
     "ca_file last block barely begun": "bad_file",
+    "ca_file that only OpenSSL rejects": "bad_file",
     "ca_file a daemon's": "bad_file",
     "ca_file all expired": "certificate_expired",
     "crl_file a stranger's": "bad_file",
@@ -302,6 +312,105 @@ async def test_a_list_may_be_absent_at_first_and_stale_when_it_comes(fabric, ca,
         ca.revoke("a")
         write(ends["b"]["crl_file"], pem(ca.crl(lasts=-60)))
         await check_cut_off(link, "certificate_revoked")
+
+
+@pytest.mark.parametrize("how", ["number", "date", "same second", "cut bundle", "intermediate's"])
+@simulated(networks=["tcp"])
+async def test_an_older_or_lost_list_undoes_no_revocation(fabric, ca, tmp_path, how, caplog):
+    other = Authority("other")
+    issuer = Authority("intermediate", ca) if how == "intermediate's" else ca
+    ends = {name: ca.files(tmp_path, name, trusts=[ca, other]) for name in "ab"}
+    files, path = issuer.files(tmp_path, "c"), ends["b"]["crl_file"]
+    now, then = {
+        "number": ({"number": 2, "starts": -DAY}, {"number": 1, "starts": -HOUR}),
+        "same second": ({"number": 1}, {"number": 1}),
+    }.get(how, ({"starts": -HOUR}, {}))
+    older = pem(other.crl()) + pem(issuer.crl(**then)) * (how != "cut bundle")
+    issuer.revoke("c")
+    write(path, pem(other.crl(), issuer.crl(**now)))
+    async with (
+        connected(fabric, **ends, rdma="off") as link,
+        fabric.host("c").open_messenger("c", rdma="off", **files) as c,
+    ):
+        write(path, older)
+        await trio.sleep(5)
+        assert caplog.text.count("b: keeps what crl_file held") == 1
+        with pytest.raises(messenger.ConnectError, match="certificate_revoked"):
+            await c.connect("b:6800")
+        issuer.issue("another")
+        issuer.revoke("another")
+        write(path, pem(other.crl(), issuer.crl(number=3, starts=-60)))
+        await trio.sleep(READ)
+        assert total(watch(link.b), "bad_file") == 0
+
+
+@pytest.mark.parametrize("last", [("ca_file", "crl_file"), ("crl_file", "ca_file")])
+@simulated(networks=["tcp"])
+async def test_an_authority_that_has_revoked_can_be_replaced(fabric, ca, ends, tmp_path, last):
+    new = Authority()  # of the same name, and its numbers begin again
+    ca.issue("c")
+    ca.revoke("c")
+    steps = [
+        ("crl_file", pem(ca.crl(number=9), new.crl(number=1))),
+        ("ca_file", pem(ca.certificate, new.certificate)),
+    ]
+    final = {"ca_file": pem(new.certificate), "crl_file": pem(new.crl(number=1))}
+
+    async def copy(steps):
+        for (setting, data), files in itertools.product(steps, ends.values()):
+            write(files[setting], data)
+            await trio.sleep(READ)
+
+    async with connected(fabric, **ends, rdma="off") as link, flowing(link):
+        await copy(steps)
+        for name, files in ends.items():
+            chain, key = new.issue(name)
+            write(files["certificate_file"], pem(*chain))
+            write(files["key_file"], pem(key))
+        await copy((setting, final[setting]) for setting in last)
+        await trio.sleep(10)
+        assert total(watch(link.b), "bad_file") == 0
+        assert len(link.b._runtime.credentials.certificates.trust.crls) == 1
+
+
+@pytest.mark.parametrize("limits", [{}, {"window": 1024, "max_message_size": 64}])
+@simulated(networks=["rdma"])
+async def test_files_written_seconds_apart_cost_no_rail(fabric, ca, tmp_path, limits):
+    (secret := tmp_path / "secret").write_text(generate())
+    ends = {name: ca.files(tmp_path, name, lasts=25) for name in "ab"}
+    options = limits | {"secret_file": secret, "reconnect_timeout": 0}
+    async with connected(fabric, **ends, **options) as link, flowing(link):
+        await trio.sleep(1)  # until every rail is up
+        events = link.ab.rail_events()
+        for name, files in ends.items():
+            names = [x509.DNSName(each) for each in [name] + ["x" * 60] * 900]  # near 64 KiB
+            chain, key = ca.issue(name, extensions=[x509.SubjectAlternativeName(names)])
+            for path, data in (files["certificate_file"], chain[0]), (files["key_file"], key):
+                write(path, pem(data))
+                secret.write_text(generate())
+                await trio.sleep(4)
+        await trio.sleep(20)
+        assert not events.events
+
+
+@pytest.mark.parametrize("renewing", "ab")
+@simulated(networks=["tcp"])
+async def test_many_connections_renew_a_few_at_a_time(
+    fabric, ca, ends, tmp_path, renewing, monkeypatch
+):
+    times, start = [], Renewal.start
+
+    def note(*arguments):
+        times.append(trio.current_time())
+        return start(*arguments)
+
+    monkeypatch.setattr(Renewal, "start", note)
+    async with connected(fabric, **ends, rdma="off") as link:
+        for _ in range(39):
+            await link.a.connect("b:6800")
+        ca.files(tmp_path, renewing)
+        await trio.sleep(READ + 0.1)
+    assert len(times) >= 40 and max(times) - min(times) > 0.04
 
 
 @simulated
