@@ -12,7 +12,7 @@ import math
 import struct
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 from . import features
@@ -147,10 +147,10 @@ class Envelope:
     """Its place among the messages of the channel that has it now."""
     has_left: bool = False
     """Whether a former connection may have brought it to the peer."""
+    cost: int = field(init=False)
 
-    @property
-    def cost(self) -> int:
-        return self.size + 4 * OVERHEAD  # a list and a view take more than `bytes` does
+    def __post_init__(self) -> None:
+        self.cost = self.size + 4 * OVERHEAD  # a list and a view take more than `bytes` does
 
 
 class Backlog:
@@ -199,8 +199,8 @@ class Backlog:
         if number > self._written:
             raise ProtocolError("the peer acknowledged a message that was never sent")
         self.taken = max(self.taken, number)
-        while (first := self.first) < number:
-            self.remove(first)
+        while self.messages and next(iter(self.messages)) < number:
+            self.cost -= self.messages.popitem(last=False)[1].cost
 
     def on_disconnected(self, transmitted: int) -> None:
         """The channel has stopped, and so many of its messages had left this host."""

@@ -120,11 +120,17 @@ class Answerer:
             session.owner = None
         return session
 
-    def _for_client(self, peer: Peer, has_gone: Peer | None) -> Session:
+    def _for_client(self, peer: Peer, has_gone: Peer | None) -> Session | None:
         """If the only other of its name has gone, that has restarted as this one."""
         sessions = self._table.named(peer.name)
-        if len(sessions) == 1 and (sessions[0].peer == has_gone or not sessions[0].connection):
-            return sessions[0]
+        only = sessions[0] if len(sessions) == 1 else None
+        restarted = only if only and (only.peer == has_gone or not only.connection) else None
+        slot = restarted.slot if restarted else None if sessions else 0
+        unread = self._context.readers.get(peer.name, ())
+        if any(each.peer == peer and each.slot != slot for each in unread):
+            return None  # its new messages would overtake those of its last session
+        if restarted:
+            return restarted
         for other in sessions:
             if peer.verified > other.is_verified:
                 other.drop("a certificate has proved its name for another process")

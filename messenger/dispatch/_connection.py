@@ -31,6 +31,7 @@ class SessionConnection:
         taken: list[int],
     ) -> None:
         self._context, self.channels, self._session = context, channels, session
+        self.peer, self.slot = channels.peer, slot
         self._taken = taken  # shared with the session's other connections
         name, lanes = channels.peer.name, channels.lanes
         self._sources = [SourceLane(name, slot, lane) for lane in range(len(lanes))]
@@ -48,7 +49,7 @@ class SessionConnection:
         """Readers run handlers, so they are never cancelled: they end when their channels do."""
         context = self._context
         self._acknowledge()
-        context.readers.setdefault(self.channels.peer.name, {})[self.stop] = None
+        context.readers.setdefault(self.peer.name, {})[self] = None
         for source in self._sources:
             context.turns.start(context.nursery, source, self._session, self._drain)
 
@@ -121,7 +122,7 @@ class SessionConnection:
             fail(self.channels.connection, error)
 
     async def _read(self, turn: Turn) -> None:
-        lane, peer, handlers = turn.source.lane, self.channels.peer, self._context.handlers
+        lane, peer, handlers = turn.source.lane, self.peer, self._context.handlers
         channel, taken, number = self.channels.lanes[lane], self._taken, 0
         while True:
             try:
@@ -150,8 +151,8 @@ class SessionConnection:
         await self._contain(self._read, turn)
         self._undrained -= 1
         if not self._undrained:
-            readers, name = self._context.readers, self.channels.peer.name
-            del readers[name][self.stop]
+            readers, name = self._context.readers, self.peer.name
+            del readers[name][self]
             if not readers[name]:
                 del readers[name]
             # To close any sooner would discard the last messages of a peer that is leaving.

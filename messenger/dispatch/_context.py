@@ -42,6 +42,15 @@ class Recipient(Protocol):
     async def put(self, lane: int, envelope: Envelope, type_name: str) -> None: ...
 
 
+class Reader(Protocol):
+    """A connection whose messages go to handlers."""
+
+    slot: int
+    peer: Peer
+
+    def stop(self, why: str) -> None: ...
+
+
 class DispatchContext:
     """One dispatcher's settings and services. It knows of no session."""
 
@@ -59,8 +68,8 @@ class DispatchContext:
         self.handlers, self.turns = Handlers(messenger.name, callbacks.on_error), Turns()
         self.graph = WaitGraph(messenger.name, messenger.incarnation, self.handlers)
         self.encoder = Encoder(messenger)
-        self.readers: dict[str, dict[Callable[[str], None], None]] = {}
-        """By name, what stops each connection that is still read, though it may have ended."""
+        self.readers: dict[str, dict[Reader, None]] = {}
+        """By name, the connections that are still read, though they may have ended."""
         self.is_started = self.is_stopped = False
 
     def check_running(self) -> None:

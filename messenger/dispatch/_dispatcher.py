@@ -152,8 +152,8 @@ class Dispatcher:
         why = "it marked this end down"
         for session in self._sessions.named(peer):
             session.mark_down(why)
-        for stop in self._context.readers.get(peer, ()):
-            stop(why)
+        for reader in self._context.readers.get(peer, ()):
+            reader.stop(why)
 
     async def serve(self, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED) -> None:
         """Run until cancelled. This takes the connections that other dispatchers make.

@@ -13,7 +13,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
@@ -169,7 +168,7 @@ class Session:
             return
         for twin in self._table.named(self.name):
             if twin is not self:
-                twin.drop("its name is now in the map, and so is one process's")
+                twin.drop("its name is now in the map, which gives it to one process")
         is_owner = self.has_moved or self.peer == self.owner
         self._address, self.owner, self._wait = address, None, 0.0
         self.has_moved = is_owner and address is not None
@@ -395,7 +394,7 @@ class Session:
             self._connection.close()
         self._end(None)
 
-    def _end(self, callback: Callable[[str], object] | None) -> None:
+    def _end(self, callback: Callback | None) -> None:
         if self._table.named(self.name) == [self]:  # or the user would forget its twins too
             self._notify(callback)
         self.has_ended, self._connection = True, None

@@ -66,9 +66,10 @@ class SessionTable:
                 # It may have come back, with a new session.
                 returned = (each for each in slots.values() if each.peer == own.peer)
                 return next(returned, own) if own.has_ended else own
-        newest = next(reversed(slots.values()))
         if len(slots) == 1:
-            return newest
+            (only,) = slots.values()
+            return only
+        newest = next(reversed(slots.values()))
         return next(filter(Session.is_up, reversed(slots.values())), newest)
 
     def add(self, name: str) -> Session:

@@ -255,3 +255,17 @@ async def test_an_owner_that_refuses_is_dialled_at_a_slow_pace(fabric):
         await cluster.start("b", admit=asked.append)
         await trio.sleep(10)
         assert 1 < len(asked) < 30
+
+
+@simulated
+async def test_a_twin_that_returns_does_not_overtake_its_own_messages(fabric):
+    async with open_cluster(fabric) as cluster:
+        server = await cluster.start("server")
+        x, y = [await cluster.start("twin", host=host, listen=False) for host in "xy"]
+        await greet(y, server)
+        server.after_note = taking(5)
+        await send_all(x, "server", range(3))
+        await trio.sleep(1)
+        x.mark_down("server")
+        await greet(x, server, 3)
+        assert server.notes("twin") == [-1, 0, 1, 2, 3]
