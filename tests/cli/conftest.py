@@ -1,8 +1,6 @@
-import re
 import subprocess
 import sys
 from contextlib import ExitStack
-from itertools import filterfalse
 
 import pytest
 from click.testing import CliRunner
@@ -18,19 +16,14 @@ def _own_directory(tmp_path, monkeypatch, _own_environment):
 
 
 @pytest.fixture
-def run(tmp_path):
-    """Run a command here. Whatever it prints for people must fit 80 columns.
-
-    A path is never broken, so one that has a line to itself may be longer.
-    """
-    only_a_path = re.compile(rf" *'{re.escape(str(tmp_path))}\S*'")
+def run():
+    """Run a command here. Whatever it prints for people must fit 80 columns."""
 
     def run(line, *more, status=0):
         result = CliRunner().invoke(main, [*line.split(), *more], catch_exceptions=False)
         assert result.exit_code == status, result.output
         if "--json" not in line:
-            rows = filterfalse(only_a_path.fullmatch, result.output.split("\n"))
-            assert max(map(len, rows)) <= 80, result.output
+            assert max(map(len, result.output.split("\n"))) <= 80, result.output
         return result
 
     return run

@@ -120,7 +120,9 @@ async def test_status_and_doctor_tell_verified_peers_from_the_rest(run):
         ("certificate_revoked", "--crl-file later/ca.crl"),
     ],
 )
-def test_doctor_finds_a_fault_in_the_files(run, code, more):
+def test_doctor_finds_a_fault_in_the_files(run, monkeypatch, tmp_path_factory, code, more):
+    # It prints whole paths, and the name of this test's own folder would not fit on a line.
+    monkeypatch.chdir(shutil.copytree(".", tmp_path_factory.mktemp("d"), dirs_exist_ok=True))
     run("cert init other")
     shutil.copytree("pki", "later")
     run("cert revoke later admin")
