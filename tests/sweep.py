@@ -62,6 +62,12 @@ def _is_ours(code):
     return code.co_filename.startswith(_PACKAGE) and not code.co_filename.startswith(_SIMULATOR)
 
 
+def _is_for_the_simulator(frame):
+    while frame.f_code.co_filename.endswith("trio_internals.py"):
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(_SIMULATOR)
+
+
 def _is_finalizing(frame):
     """Python ignores an exception there."""
     return frame is not None and (frame.f_code.co_name == "__del__" or _is_finalizing(frame.f_back))
@@ -103,7 +109,7 @@ class Sweep:
             if event == "opcode" and offset in self._places(code) and not self.where:
                 seen[code, offset] += 1
                 turn = code, offset, seen[code, offset]
-                if turn[2] > self._visits or _is_finalizing(frame):
+                if turn[2] > self._visits or _is_finalizing(frame) or _is_for_the_simulator(frame):
                     pass
                 elif not target:
                     self._turns[turn] = None

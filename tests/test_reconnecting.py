@@ -12,7 +12,8 @@ import messenger
 from messenger._paths.dials import DialDeadlines
 from messenger._paths.handshake import LinkHandshake
 from messenger._runtime.tasks import open_background
-from messenger._runtime.timer import Timer
+from messenger._runtime.timer import Timer, TrioAlarm
+from messenger._runtime.trio_internals import trio_clock
 from messenger.transports.tcp import Tcp
 
 from .conditions import in_each_condition
@@ -184,7 +185,7 @@ async def test_a_dial_waits_for_those_that_began_with_it(autojump_clock, later, 
         with deadlines.watch("b"):
             await trio.sleep_until(10)
 
-    deadlines = DialDeadlines(timer := Timer(), 15)
+    deadlines = DialDeadlines(timer := Timer(TrioAlarm(), trio_clock()), 15)
     async with open_background() as nursery:
         nursery.start_soon(timer.run)
         nursery.start_soon(succeed)

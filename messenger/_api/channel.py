@@ -47,7 +47,7 @@ class Channel(trio.abc.Channel[Any]):
     def __init__(self, driver: ConnectionDriver, number: int, name: str, priority: int) -> None:
         self._driver, self._core, self._codec = driver, driver.core, driver.codec
         self._name, self._priority = name, priority
-        self._end = ChannelDriver(driver, number)
+        self._end = ChannelDriver(driver, number, name)
         self._waiters = waiters = self._end.waiters
         self._senders, self._receivers = waiters.senders, waiters.receivers
         self._close_interrupted = False

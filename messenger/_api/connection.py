@@ -110,6 +110,8 @@ class Connection(trio.abc.AsyncResource):
                 level = logging.INFO if is_expected else logging.WARNING
                 text = "%s: connection to %s ended: %s"
                 log.log(level, text, self._runtime.name, self.peer.name, reason)
+                if observer := self._runtime.observer:
+                    observer.on_connection(f"is disconnected from {self.peer.name} ({reason.code})")
             case _:
                 self._paths.on_event(event)
                 if self._core.was_usable:

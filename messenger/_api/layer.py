@@ -25,6 +25,7 @@ from .._paths import dialler
 from .._runtime.counters import ByteCounts
 from .._runtime.interrupts import protected, protected_context, run_protected
 from .._runtime.meters import BUCKETS, OTHER, CallMeters, MeterTable, MethodMeter, RunningCall
+from .._runtime.observer import Observer
 from .._runtime.primitives import Clock
 from .._runtime.tasks import open_background
 from .._runtime.trio_internals import CurrentTask, Sleep, end_sleep, trio_clock
@@ -62,6 +63,7 @@ __all__ = [
     "Messenger",
     "MeterTable",
     "MethodMeter",
+    "Observer",
     "Region",
     "RemoteRegion",
     "RunningCall",
@@ -92,8 +94,11 @@ __all__ = [
     "is_frozen",
     "is_open",
     "is_refused",
+    "longest_wait",
     "max_message_size",
     "narrowing_rails",
+    "next_serial",
+    "observer_of",
     "open_background",
     "own_identity",
     "parse_rails",
@@ -315,6 +320,24 @@ def connect_timeout(messenger: Messenger) -> float:
 def chance(messenger: Messenger) -> float:
     """A random number from 0 up to 1. The simulator draws it from its seed."""
     return messenger._runtime.chance()
+
+
+def next_serial(messenger: Messenger) -> int:
+    """A number that is higher than any other that this messenger has given."""
+    return next(messenger._runtime.serials)
+
+
+def observer_of(messenger: Messenger) -> Observer | None:
+    return messenger._runtime.observer
+
+
+def longest_wait(messenger: Messenger) -> float:
+    """After so many seconds with no traffic, none of its timeouts is still to come."""
+    runtime, s = messenger._runtime, messenger._runtime.settings
+    if runtime.credentials.has_certificates:  # they expire
+        return math.inf
+    timeouts = s.connect_timeout, s.handshake_timeout, s.reconnect_timeout, s.close_timeout
+    return sum(filter(math.isfinite, (*timeouts, s.peer_timeout, s.rail_timeout, s.heartbeat)))
 
 
 def call_meters(source: Messenger | Connection) -> CallMeters:

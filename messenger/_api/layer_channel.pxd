@@ -11,7 +11,7 @@ cdef int RAW, _BATCH, _MAX_UNSENT
 
 
 cdef class LayerChannel:
-    cdef public object public, features
+    cdef public object public, features, observer
     cdef public Py_ssize_t max_inline
     cdef public Clock clock
     cdef public CurrentTask current_task

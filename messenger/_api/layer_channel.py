@@ -33,6 +33,7 @@ class LayerChannel:
         self.clock, self.current_task = runtime.clock, runtime.current_task
         self._slice, self._spinner = runtime.time_slice, runtime.spinner
         self.features = self._driver.terms.features
+        self.observer = runtime.observer
         self._batched = 0
 
     @classmethod

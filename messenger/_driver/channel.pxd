@@ -17,6 +17,7 @@ cdef class ChannelDriver:
     cdef Clock _clock
     cdef TimeSlice _slice
     cdef CurrentTask _task
+    cdef object _name, _observer
 
     cpdef bint needs_checkpoint(self)
     cpdef bint send_at_once(self, bytes data)

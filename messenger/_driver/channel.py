@@ -11,7 +11,7 @@ from trio.lowlevel import Task
 
 from .._errors import BufferMismatch
 from ..protocols.connection import Head, Message, Release
-from ..protocols.frames import RAW
+from ..protocols.frames import RAW, RESERVED
 from .connection import CARD_GRACE, ConnectionDriver
 from .copying import copy, snapshot
 from .views import size_of, whole_bytes
@@ -20,11 +20,13 @@ from .views import size_of, whole_bytes
 class ChannelDriver:
     """Sends and receives for one `Channel`, which says why when either has come to an end."""
 
-    def __init__(self, driver: ConnectionDriver, number: int) -> None:
+    def __init__(self, driver: ConnectionDriver, number: int, name: str) -> None:
         self._driver, self._core, self.number = driver, driver.core, number
         self.waiters = driver.add_channel(number)
         self._slice, self._task = driver.runtime.time_slice, driver.runtime.current_task
-        self._clock = driver.runtime.clock
+        self._clock, self._name = driver.runtime.clock, name
+        # Our own layers tell of their messages themselves.
+        self._observer = None if name.startswith(RESERVED) else driver.runtime.observer
 
     def needs_checkpoint(self) -> bool:
         """Whether a call would be cancelled, or is due to yield."""
@@ -45,7 +47,11 @@ class ChannelDriver:
 
     def try_commit(self, data: bytes, kind: int) -> bool:
         is_first = self.waiters.senders.first is None
-        return is_first and self._core.try_send(self.number, data, kind, 0)
+        if not (is_first and self._core.try_send(self.number, data, kind, 0)):
+            return False
+        if self._observer is not None:
+            self._observe("sends to", data, kind != RAW)
+        return True
 
     async def send_in_turn(self, data: bytes | list[memoryview], kind: int, tag: int) -> bool:
         """Wait for room, and commit. With no tag, what the caller may change is copied first.
@@ -68,6 +74,8 @@ class ChannelDriver:
             while not self._core.try_send(self.number, data, kind, tag):
                 if not await self.wait_for_room(task, size):
                     return False
+            if self._observer is not None:
+                self._observe("sends to", data, kind != RAW)
         finally:
             senders.leave(task)
         self._driver.on_queued(size)
@@ -107,6 +115,8 @@ class ChannelDriver:
 
     def try_receive(self, into: memoryview | None) -> Message | None:
         message = self._core.try_receive(self.number, into)
+        if self._observer is not None and message is not None and into is None:
+            self._observe("receives from", message, type(message) is tuple)
         if self._core.has_urgent:
             self._driver.flush()
         return message
@@ -163,6 +173,9 @@ class ChannelDriver:
                     await copy(view, memoryview(head.data))
             if self.try_receive(view) is not None:
                 assert head
+                if self._observer is not None:
+                    with view[: head.size] as landed:
+                        self._observe("receives from", [landed], False)
                 return head.size
             if not self._core.is_receiving(self.number):
                 return None
@@ -188,6 +201,11 @@ class ChannelDriver:
             while step is not Release.DONE:
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 step = self._release_buffer(True)
+
+    def _observe(self, verb: str, data: Message | list[memoryview], is_packed: bool) -> None:
+        assert self._observer is not None
+        text = f"{verb} {self._driver.terms.name} on {self._name}:"
+        self._observer.on_message(text, [data] if isinstance(data, bytes) else data, is_packed)
 
 
 def _check_fit(head: Head, room: int) -> None:

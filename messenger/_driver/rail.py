@@ -236,7 +236,7 @@ class RailDriver:
         poller = self._runtime.poller
         if poller is not None and self._socket is not None:
             poller.add(self._socket.fd, self._on_readable, self._owner.fail)
-        else:
+        elif not self.link.watch(self._on_readable, self._owner.fail):
             self._owner.spawn(self._keep_reading)
 
     def read(self) -> int:
@@ -315,6 +315,7 @@ class RailDriver:
         self._discard_unsent()
         if self._socket is not None and (poller := self._runtime.poller):
             poller.remove(self._socket.fd)
+        self.link.unwatch()
         if self._writer is not None:
             self._writer.wake()
 

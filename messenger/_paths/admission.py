@@ -39,7 +39,9 @@ async def check_admitted(runtime: Runtime, handshake: LinkHandshake) -> None:
         verdict = runtime.admit(peer)
         if await verdict if inspect.isawaitable(verdict) else verdict:
             return
-    except Exception:  # its text is the program's own business, so the peer is not told
+    except Exception as error:  # its text is the program's own business, so the peer is not told
+        if runtime.observer:
+            runtime.observer.on_handler_error(error)
         level = runtime.repeats.level(("admit", peer.name))
         log.log(level, "%s: admit raised for %r", runtime.name, peer.name, exc_info=True)
     proof = "" if peer.verified else ", whose name no certificate proves"

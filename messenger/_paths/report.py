@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from .._log import log
 from .._runtime.broadcast import Broadcast
 from .._runtime.counters import ByteCounts
+from .._runtime.observer import Observer
 from .._runtime.runtime import Runtime
 from .._statistics import Peer, RailEvent, RailStatistics, State
 from ..protocols.connection import ConnectionCore, RailStatus
@@ -47,6 +48,7 @@ class RailReporter:
         self.is_visit = False
         """The peer is `ping` or `doctor`, which reports what it finds. That is no news here."""
         self._entries: dict[int, PathEntry] = {}  # by rail, until its bytes are counted
+        self._observed: str | None = None  # the transport that carried payload, or "" for none
 
     def on_rail_added(self, number: int) -> None:
         self._entries[number] = self._machine.table.rails()[number]
@@ -93,6 +95,20 @@ class RailReporter:
                 reason = entry.reason  # that it is back matters more than its transport
             if not quiet:
                 self._log(entry, state, reason, first=before is None)
+        if self._runtime.observer and not quiet:
+            self._observe(self._runtime.observer, rails)
+
+    def _observe(self, observer: Observer, rails: _Rails) -> None:
+        carrier = next((self._entries[each] for each in rails if rails[each].carries), None)
+        former, name = self._observed, self.peer.name
+        self._observed = transport = carrier.path.transport.upper() if carrier else ""
+        if former is None:
+            observer.on_connection(f"connects with {name}")
+        elif not carrier and former:
+            observer.on_connection(f"has no rail to {name}")
+        elif carrier and transport != former:
+            why = "" if self._is_rdma(carrier) else f" ({self._why_not_rdma(rails).code})"
+            observer.on_connection(f"reaches {name} by {transport}{why}")
 
     def _is_rdma(self, entry: PathEntry) -> bool:
         return self._runtime.traits[entry.path.transport].remote_write

@@ -20,7 +20,9 @@ from ..protocols.errors import Reason
 from ..transports.link import DialledTransport, NegotiatedTransport
 from ..transports.rdma import Rdma
 from ..transports.tcp import Tcp
+from .observer import Observer
 from .poller import Poller
+from .timer import Alarm, TrioAlarm
 
 T = TypeVar("T")
 
@@ -38,6 +40,12 @@ class Platform(Protocol):
 
     def poller(self) -> Poller | None:
         """Make one for a messenger, unless no link has a descriptor."""
+
+    def alarm(self) -> Alarm:
+        """Make one for a messenger's `Timer`."""
+
+    def observer(self, name: str) -> Observer | None:
+        """Make one for the messenger of that name, if anything follows it."""
 
     def clock(self) -> float:
         """Measures work done, for time slices. Deadlines use trio's clock."""
@@ -88,6 +96,12 @@ class Linux:
 
     def poller(self) -> Poller:
         return Poller()
+
+    def alarm(self) -> Alarm:
+        return TrioAlarm()
+
+    def observer(self, name: str) -> None:
+        return None
 
     def identify(self) -> tuple[str, str]:
         return socket.gethostname(), scan.host_id()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Awaitable, Callable
 
@@ -64,7 +65,7 @@ class Runtime:
 
         self.clock, self.current_task = trio_clock(), CurrentTask()
         self.now = self.clock.now
-        self.timer = Timer()
+        self.timer = Timer(platform.alarm(), self.clock)
         self.pacer = Pacer(self.timer)
         self.openings = trio.Semaphore(_OPENINGS)
         """For probes to make their links. Thousands at once would all time out together."""
@@ -93,6 +94,8 @@ class Runtime:
         """What narrows the rails to the peer of that name, if anything does."""
         self.events = Broadcast()
         self.repeats = Repeats()
+        self.observer = platform.observer(name)
+        self.serials = itertools.count(1)
         self.start_soon(self.deferred.run)
         self.start_soon(self.timer.run)
         if self.credentials.in_force.watched:

@@ -39,4 +39,11 @@ cdef class Sleep:
     cdef object _task, _token
 
 
+cdef class IdleTime:
+    cdef public bint is_known
+    cdef object _runner, _later, _idle_waiters, _next_deadline
+
+    cpdef double end(self)
+
+
 cpdef bint end_sleep(task, token)

@@ -6,7 +6,7 @@ import select
 import sys
 import time
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from math import inf
 from typing import Any
@@ -205,6 +205,68 @@ def trio_clock() -> Clock:
     except AttributeError:
         pass
     return Clock(clock.current_time)
+
+
+# The rest is for the simulator.
+
+
+class IdleTime:
+    """Says how far trio's mock clock is about to jump. An instrument may ask it too."""
+
+    def __init__(self) -> None:
+        task: Any = trio.lowlevel.current_task()
+        self.is_known = False
+        try:
+            self._runner = runner = task._runner
+            self._later, self._idle_waiters = runner.runq, runner.waiting_for_idle
+            self._next_deadline = runner.deadlines.next_deadline
+            self.is_known = runner.clock_autojump_threshold >= 0
+        except AttributeError:
+            pass
+
+    def end(self) -> float:
+        """trio's next deadline, if it has nothing to do until then and would not wait. Or -inf."""
+        if not self.is_known or self._later or self._idle_waiters:
+            return -inf
+        return -inf if self._runner.clock_autojump_threshold else self._next_deadline()
+
+
+def check_can_hold() -> None:
+    if not (hasattr(Task, "_next_send_fn") and hasattr(Task, "_next_send")):
+        text = f"trio {trio.__version__} cannot hold a task back, so no host can pause."
+        raise RuntimeError(f"{text} Upgrade messenger, or use an earlier trio.")
+
+
+def hold_step(task: Any) -> Callable[[], None]:
+    """In `before_task_step`: put that step off until the function which this returns is called."""
+    step = task._next_send_fn, task._next_send
+
+    def release() -> None:
+        reschedule(task)
+        task._next_send_fn, task._next_send = step
+
+    async def sleep() -> None:
+        await wait_task_rescheduled(lambda _: Abort.FAILED)
+
+    task._next_send_fn, task._next_send = sleep().send, None
+    return release
+
+
+def count_steps(task: Any) -> tuple[int, int] | None:
+    """Equal at two times only if it is the same task, and has not run in between."""
+    try:
+        return task._counter, task._schedule_points
+    except AttributeError:
+        return None
+
+
+def scopes_around(task: Any) -> list[trio.CancelScope]:
+    """The cancel scopes that a task is in, from the innermost."""
+    scopes, status = [], getattr(task, "_cancel_status", None)
+    while status is not None:
+        scopes.append(status._scope)
+        status = status._parent
+    return scopes
 
 
 @contextmanager

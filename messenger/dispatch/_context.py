@@ -9,7 +9,7 @@ from typing import Protocol
 
 import trio
 
-from .._api.layer import Encoder, Messenger, identify, size_of
+from .._api.layer import Encoder, Messenger, identify, observer_of, size_of
 from .._errors import ClosedError, ConfigError, EncodeError
 from .._statistics import Peer
 from ..protocols.dispatch import NORMAL, REPLY, URGENT, Envelope, Profile, WaitProbe
@@ -65,7 +65,9 @@ class DispatchContext:
     ) -> None:
         self.messenger, self.addresses = messenger, addresses
         self.policies, self.callbacks = policies, callbacks
-        self.handlers, self.turns = Handlers(messenger.name, callbacks.on_error), Turns()
+        self._observer = observer_of(messenger)
+        self.handlers = Handlers(messenger.name, callbacks.on_error, self._observer)
+        self.turns = Turns()
         self.graph = WaitGraph(messenger.name, messenger.incarnation, self.handlers)
         self.encoder = Encoder(messenger)
         self.readers: dict[str, dict[Reader, None]] = {}
@@ -91,8 +93,10 @@ class DispatchContext:
         """Its lane, and a copy of it for the peer of that name."""
         kind = type_of(type(message), EncodeError)
         deadline = math.inf if kind.ttl == math.inf else trio.current_time() + kind.ttl
-        parts = await self.encoder.encode(kind.to_wire(message), name)
+        parts = await self.encoder.encode(wire := kind.to_wire(message), name)
         self.check_running()
+        if self._observer:
+            self._observer.on_call(f"sends to {name}:", kind.cls.__name__, (), wire[-1])
         return URGENT if kind.urgent else NORMAL, Envelope(parts, size_of(parts), deadline)
 
     def replier(self, name: str, recipient: Recipient) -> Callable[[object], Awaitable[None]]:

@@ -10,6 +10,7 @@ from typing import Any, final
 
 import trio
 
+from .._api.layer import Observer
 from .._errors import ConfigError, DecodeError
 from .._log import Repeats, log
 from .._statistics import Peer
@@ -64,8 +65,8 @@ OnError = Callable[[Sender, Any, Exception], object]
 class Handlers:
     """One dispatcher's handlers, by the type id of their messages."""
 
-    def __init__(self, name: str, on_error: OnError | None) -> None:
-        self._name, self._on_error = name, on_error
+    def __init__(self, name: str, on_error: OnError | None, observer: Observer | None) -> None:
+        self._name, self._on_error, self._observer = name, on_error, observer
         self._by_id: dict[int, tuple[MessageType, Callable[..., object]]] = {}
         self.versions: dict[int, int] = {}
         self._repeats = Repeats()
@@ -92,11 +93,13 @@ class Handlers:
         except (DecodeError, ProtocolError) as error:
             return self.dropped(f"from {peer.name}", error)
         turn.doing = kind.cls.__name__
+        if self._observer:
+            self._observer.on_call(f"handles from {peer.name}:", turn.doing, (), fields)
         sender = Sender(peer.name, peer.incarnation, version, peer.verified, reply)
         try:
             await _run(function, sender, value)
         except* Exception as group:
-            for failure in _leaves(group):
+            for failure in self._failures(group):
                 if self._on_error:
                     await self.call(self._on_error, sender, value, failure)
                 else:
@@ -107,8 +110,13 @@ class Handlers:
         try:
             await _run(callback, *args)
         except* Exception as group:
-            for failure in _leaves(group):
+            for failure in self._failures(group):
                 self._log_failure(callback, failure)
+
+    def _failures(self, group: Exception) -> Iterator[Exception]:
+        if self._observer:
+            self._observer.on_handler_error(group)
+        return _leaves(group)
 
     def _log_failure(self, function: Callable[..., object], error: Exception) -> None:
         # Not exc_info, which would print whatever of the peer's text is in the message.

@@ -34,7 +34,7 @@ class MessageType:
             raise ConfigError(f"{converter.name} has no fields that go by name. Use a dataclass.")
         return converter
 
-    def to_wire(self, value: object) -> tuple[object, ...]:
+    def to_wire(self, value: object) -> tuple[int, int, int, dict[str, Any]]:
         if self.fields is None:
             return self.id, self.version, self.compatible, self.converter.dump(value)
         fields = {name: getattr(value, name) for name in self.fields}

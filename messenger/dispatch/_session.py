@@ -10,7 +10,6 @@ any other process serves only while no owner answers, and the address is tried a
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import deque
 from functools import partial
@@ -26,6 +25,7 @@ from .._api.layer import (
     connect_timeout,
     is_connected,
     is_open,
+    next_serial,
     protected,
 )
 from .._errors import ConnectError, DecodeError, PeerRestarted
@@ -51,7 +51,6 @@ _FIRST_WAIT, _MAX_WAIT = 0.05, 5.0
 _OWNER_WAIT = 0.5  # between looks for the owner, while another process has the name
 _LOSSY_TIMEOUT = 5.0
 _REPLACED = "another connection takes its place"
-_serials = itertools.count(1)
 
 
 class Sessions(Protocol):
@@ -85,7 +84,7 @@ class Session:
         self.queue = context.new_queue(name, self._send_probe)
         self.is_shared = False
         """Whether another client has had its name at the same time."""
-        self._cookie = next(_serials)
+        self._cookie = next_serial(self._context.messenger)
         self._connection: SessionConnection | None = None
         self._last_connection: SessionConnection | None = None  # whose input may be unhandled
 
@@ -294,7 +293,9 @@ class Session:
     # Greeting
 
     def _greeting(self, kind: int) -> bytes:
-        return Greeting(kind, self._cookie, next(_serials), self._address is not None).to_wire()
+        return Greeting(
+            kind, self._cookie, next_serial(self._context.messenger), self._address is not None
+        ).to_wire()
 
     def on_hello(self, channels: DispatchChannels, hello: Greeting) -> bool:
         """Answer, and say whether the connection was taken."""
@@ -317,7 +318,7 @@ class Session:
         self._disconnect()
         if self._theirs:
             self._reset(restarted=True)
-        self._cookie = next(_serials)
+        self._cookie = next_serial(self._context.messenger)
         return True
 
     def _disconnect(self) -> None:

@@ -114,6 +114,8 @@ class OutgoingCall:
             name = table.connection.peer.name
             raise EncodeError(f"{name!r} is too old to take metadata. Upgrade it.")
         self.body = table.channel.encode(self._invocation, max_whole)
+        if (observer := table.channel.observer) is not None:
+            observer.on_call(f"calls {table.connection.peer.name}:", *self._invocation[:3])
         return self.body
 
     def drop_body(self) -> None:

@@ -125,6 +125,8 @@ class Runner:
             name, args, kwargs, metadata = parse_invocation(invocation)
         except ProtocolError as error:
             raise BadCall("ProtocolError", error) from None
+        if (observer := job.channel.observer) is not None:
+            observer.on_call(f"runs for {job.queue.connection.peer.name}:", name, args, kwargs)
         if not job.is_inline:
             job.served = self._find(name)
         served = job.served
@@ -146,4 +148,7 @@ def _answer(job: Job, result: object) -> Answer:
     if (typed := job.served.typed) is not None:
         result = typed.result.dump(result)
     data = job.channel.encode((result,), room_in(job.channel))
+    if (observer := job.channel.observer) is not None:
+        text = f"answers {job.served.name} for {job.queue.connection.peer.name}:"
+        observer.on_call(text, "", (result,), {})
     return RESULT, data if isinstance(data, bytes) else detach(data)

@@ -1,10 +1,14 @@
 """Run real messengers on a simulated fabric, in virtual time. See docs/testing.md.
 
-`messenger.testing.strategies` has strategies for hypothesis, and needs the `testing` extra.
+`messenger.testing.strategies` and `messenger.testing.stateful` are for hypothesis, and need the
+`testing` extra.
 """
 
 from ._card import Card
-from ._fabric import Fabric, Fault
+from ._determinism import check_determinism
+from ._fabric import Fabric
+from ._faults import Fault
 from ._host import Host
+from ._supervisor import Stuck
 
-__all__ = ["Card", "Fabric", "Fault", "Host"]
+__all__ = ["Card", "Fabric", "Fault", "Host", "Stuck", "check_determinism"]

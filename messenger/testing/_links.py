@@ -1,4 +1,4 @@
-"""Simulated cards, and the links on them.
+"""Simulated links.
 
 What is sent waits in transit until its time has come and the way is open. A socket outlasts any
 loss, as TCP does. A queue pair gives up.
@@ -9,132 +9,119 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from random import Random
 
 import trio
 
+from .._runtime.timer import Callback, Failed
 from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, StreamLink
+from ._events import current_events
+from ._nic import Nic
 
 _CAPACITY = 1 << 20
+_MAX_PACKET = 1 << 16
 _RETRY_TIME = 1.0
 _RESET = Reason("link_reset", "the link was reset")
 _RETRY_EXCEEDED = Reason("retry_exceeded", "the peer's card did not acknowledge")
 
 Latency = Callable[[], float]
 """Draws that of the next packet."""
-
-
-class Nic:
-    """The state of one card, which its `Card` sets and its links obey."""
-
-    def __init__(
-        self, network: int, address: str, rdma: bool, rate: float, changed: Callable[[Nic], None]
-    ) -> None:
-        self.network, self.address, self.full_rate = network, address, rate
-        self.name = f"eth{network}"
-        self.device = f"sim{network}" if rdma else None
-        self.links: dict[SimulatedLink, None] = {}
-        self.busy_until = 0.0
-        self.corrupt_next = False
-        self.has_windows = True
-        self._changed = changed
-        self.clear_faults()
-
-    def clear_faults(self) -> None:
-        self.up = True
-        self.stalled = self.deaf = self.mute = self.rdma_blocked = False
-        self.rate = self.full_rate
-        self.mtu = 4096
-
-    def settle(self) -> None:
-        """Deliver what is due, before a change that must not reach into the past."""
-        for link in list(self.links):
-            link.settle()
-
-    def announce_link(self) -> None:
-        self._changed(self)
-
-
-def is_lossy(source: Nic, target: Nic) -> bool:
-    if source.network != target.network:
-        return True
-    return source is not target and (not source.up or not target.up or source.mute or target.deaf)
-
-
-@dataclass(slots=True)
-class _Packet:
-    sent: float
-    due: float
-    size: int
-    content: bytes | Callable[[], None] | None
-    """Data, what the cards do when it arrives, or the end of the stream."""
+Content = bytes | Callable[[], None] | None
+"""Data, what the cards do when it arrives, or the end of the stream."""
 
 
 class SimulatedLink(Link):
     """One end of a socket or queue pair. The two ends share their state freely."""
 
     peer: SimulatedLink
-    mtu = 0
-    """Only a queue pair has one."""
 
-    def __init__(self, nic: Nic, latency: Latency, random: Random) -> None:
-        self.nic, self._latency, self._random = nic, latency, random
-        self._transit: deque[_Packet] = deque()  # towards this end
+    def __init__(self, nic: Nic, latency: Latency, random: Random, mtu: int = 0) -> None:
+        """Only a queue pair has an `mtu`."""
+        self.nic, self._latency, self._random, self.mtu = nic, latency, random, mtu
+        self._events, self._loop = current_events(), nic.loop
+        self._transit: deque[tuple[float, float, int, Content]] = deque()
+        """Towards this end: when each packet was sent, when it is due, and its size."""
         self._arrived = bytearray()
         self._held = 0
         self._busy_until = 0.0
+        self._settles_at = math.inf
         self._ended = False
         self._failure: Reason | None = None
-        self._waiters: list[trio.CancelScope] = []
+        self._waiters = trio.lowlevel.ParkingLot()
+        self._waiting = 0
+        self._reader: tuple[Callback, Failed] | None = None
+        self._is_read_due = False
         nic.links[self] = None
+
+    # Packets
 
     def _loses(self, size: int) -> bool:
         """Whether that many bytes would be lost on their way to this end."""
-        nics = self.peer.nic, self.nic
-        return is_lossy(*nics) or (
-            self.mtu > 0 and any(c.rdma_blocked or min(size, self.mtu) > c.mtu for c in nics)
-        )
-
-    def _next_arrival(self) -> float:
-        if not self._transit or self.nic.stalled or self.peer.nic.stalled:
-            return math.inf
-        packet = self._transit[0]
-        return math.inf if self._loses(packet.size) else packet.due
-
-    def _gives_up_at(self) -> float:
-        peer = self.peer
-        if not self.mtu or not peer._transit:
-            return math.inf
-        packet = peer._transit[0]
-        unheard = peer._failure or peer._loses(packet.size)
-        return packet.sent + _RETRY_TIME if unheard else math.inf
+        return self.peer.nic.loses(self.nic, min(size, self.mtu) if self.mtu else None)
 
     def settle(self) -> None:
-        """Bring both ends up to the present."""
-        now = trio.current_time()
-        for end in self, self.peer:
-            while not end._failure and end._next_arrival() <= now:
-                end._deliver(end._transit.popleft())
-        for end in self, self.peer:
-            if end._gives_up_at() <= now:
-                end.fail(_RETRY_EXCEEDED)
+        """Bring what is on its way to this end up to the present."""
+        transit, now = self._transit, self._events.now()
+        while transit:
+            sent, due, size, content = transit[0]
+            if self._failure or self._loses(size):
+                if self.mtu and sent + _RETRY_TIME <= now:
+                    self.peer.fail(_RETRY_EXCEEDED)
+                elif self.mtu:
+                    self._settle_at(sent + _RETRY_TIME)
+                return
+            if self.nic.stalled or self.peer.nic.stalled:
+                return
+            if due > now:
+                self._settle_at(due)
+                return
+            transit.popleft()
+            self._deliver(size, content)
 
-    def _deliver(self, packet: _Packet) -> None:
-        if packet.content is None:
+    def _settle_at(self, when: float) -> None:
+        if when < self._settles_at:
+            self._settles_at = when
+            self._events.call_at(when, self._on_due)
+
+    def _on_due(self) -> None:
+        if self._settles_at <= self._events.now():
+            self._settles_at = math.inf
+            self.settle()
+
+    def _deliver(self, size: int, content: Content) -> None:
+        if isinstance(content, bytes):
+            self._arrived += content
+        elif content is None:
             self._ended = True
-        elif isinstance(packet.content, bytes):
-            self._arrived += packet.content
         else:
-            self._held -= packet.size
-            packet.content()
+            self._held -= size
+            content()
+            self.peer.wake()
         self.wake()
 
-    def wake(self) -> None:
-        for scope in self._waiters + self.peer._waiters:
-            scope.cancel()
+    def _post(self, size: int, content: Content) -> None:
+        now, nic, peer = self._events.now(), self.nic, self.peer
+        if peer._failure and not self.mtu:
+            self._expect_reset(now)
+            return
+        nic.busy_until = max(now, nic.busy_until) + size / nic.full_rate
+        start = max(now, self._busy_until) if peer._transit else now
+        self._busy_until = max(nic.busy_until, start + size / min(nic.rate, peer.nic.rate))
+        due = self._busy_until + self._latency()
+        if not peer._transit:  # one that is due before the one ahead of it waits, as in any stream
+            peer._settle_at(min(due, now + _RETRY_TIME))
+        peer._transit.append((now, due, size, content))
+        peer._held += size
+
+    def _expect_reset(self, now: float) -> None:
+        """The other kernel does not know this socket, and will say so."""
+        due = now + 2 * self._latency()
+        self._transit.append((now, due, 0, None))
+        self._settle_at(due)
+
+    # Failures
 
     def fail(self, reason: Reason) -> None:
         if not self._failure:
@@ -142,6 +129,7 @@ class SimulatedLink(Link):
             self._arrived.clear()
             if self.mtu:
                 self.peer._transit.clear()
+                self.settle()
             self.wake()
 
     def reset(self) -> None:
@@ -149,86 +137,17 @@ class SimulatedLink(Link):
         self.peer.fail(_RESET)
 
     def vanish(self) -> None:
-        """Its host has crashed, so the peer hears nothing until it next sends."""
+        """Its host has crashed, so the peer hears nothing until it next sends, or sends again."""
+        # TCP's acknowledgements are lost with the packets that would have carried them.
+        is_unacknowledged = bool(self._transit or self.peer._transit)
         self.fail(_RESET)
         self.peer._transit.clear()
+        if is_unacknowledged and not self.mtu:
+            self.peer._expect_reset(self._events.now())
 
     def _check(self) -> None:
-        self.settle()
         if self._failure:
             raise LinkError(self._failure)
-
-    def _post(self, size: int, content: bytes | Callable[[], None] | None) -> None:
-        now, nic, peer = trio.current_time(), self.nic, self.peer
-        if peer._failure and not self.mtu:  # the other kernel answers with a reset
-            self._transit.append(_Packet(now, now + 2 * self._latency(), 0, None))
-        else:
-            nic.busy_until = max(now, nic.busy_until) + size / nic.full_rate
-            start = max(now, self._busy_until if peer._transit else now)
-            self._busy_until = max(nic.busy_until, start + size / min(nic.rate, peer.nic.rate))
-            # One that is due before the one ahead of it waits, as in any stream.
-            peer._transit.append(_Packet(now, self._busy_until + self._latency(), size, content))
-            peer._held += size
-        self.wake()
-
-    def _room(self) -> int:
-        return max(0, _CAPACITY - self.peer._held)
-
-    def send(self, *parts: bytes | memoryview) -> int:
-        self._check()
-        room = self._room()
-        data = b"".join([part[:room] for part in parts])[:room]
-        if data and self.nic.corrupt_next and not self.mtu:
-            self.nic.corrupt_next, at = False, self._random.randrange(len(data))
-            data = data[:at] + bytes([data[at] ^ 1 << self._random.randrange(8)]) + data[at + 1 :]
-        for start in range(0, len(data), 1 << 16):
-            piece = data[start : start + (1 << 16)]
-            self._post(len(piece), piece)
-        return len(data)
-
-    def receive_into(self, buffer: memoryview) -> int:
-        self._check()
-        count = min(len(buffer), len(self._arrived))
-        if not count:
-            if self._ended:
-                raise LinkError(Reason("link_reset", "the other end closed the socket"))
-            return 0
-        if self._random.random() < 0.1:  # a stream may be cut anywhere
-            count = self._random.randint(1, count)
-        buffer[:count] = self._arrived[:count]
-        del self._arrived[:count]
-        self._held -= count
-        self.wake()
-        return count
-
-    async def _wait(self, until: float) -> None:
-        with trio.CancelScope(deadline=min(until, self._gives_up_at())) as scope:
-            self._waiters.append(scope)
-            try:
-                await trio.sleep_forever()
-            finally:
-                self._waiters.remove(scope)
-
-    def _is_readable(self) -> bool:
-        return bool(self._arrived or self._ended or self._failure)
-
-    def _next_news(self) -> float:
-        return self._next_arrival()
-
-    async def wait_readable(self) -> None:
-        self.settle()
-        if self._is_readable():  # either way it takes one pass of the scheduler, as a socket does
-            await trio.lowlevel.checkpoint()
-        while not self._is_readable():
-            await self._wait(self._next_news())
-            self.settle()
-
-    async def wait_writable(self) -> None:
-        await trio.lowlevel.checkpoint()
-        # As in a kernel, a little room is not enough. It would cut the stream ever finer.
-        while self.peer._held > _CAPACITY * 3 // 4 and not self._failure:
-            await self._wait(math.inf)
-            self.settle()
 
     def is_unreachable(self) -> bool:
         return self._loses(0) or self.peer._loses(0)
@@ -238,8 +157,99 @@ class SimulatedLink(Link):
             del self.nic.links[self]
             if not self._failure and not self.mtu:
                 self._post(0, None)
+            self.peer.settle()
             self.settle()
             self.fail(Reason("link_closed", "this end closed the link"))
+
+    # The stream. Even a task that is not the host's moves no bytes while the host is paused.
+
+    def _room(self) -> int:
+        return 0 if self._loop.is_paused else max(0, _CAPACITY - self.peer._held)
+
+    def send(self, *parts: bytes | memoryview) -> int:
+        self._check()
+        room = self._room()
+        data = b"".join([part[:room] for part in parts])[:room]
+        if data and self.nic.corrupt_next and not self.mtu:
+            self.nic.corrupt_next, at = False, self._random.randrange(len(data))
+            data = data[:at] + bytes([data[at] ^ 1 << self._random.randrange(8)]) + data[at + 1 :]
+        for start in range(0, len(data), _MAX_PACKET):
+            piece = data[start : start + _MAX_PACKET]
+            self._post(len(piece), piece)
+        return len(data)
+
+    def receive_into(self, buffer: memoryview) -> int:
+        if self._transit:  # a task may run before the events that are due
+            self.settle()
+        self._check()
+        count = min(len(buffer), len(self._arrived))
+        if self._loop.is_paused:
+            return 0
+        if not count:
+            if self._ended:
+                raise LinkError(Reason("link_reset", "the other end closed the socket"))
+            return 0
+        if self._random.random() < 0.1:  # a stream may be cut anywhere
+            count = self._random.randint(1, count)
+        buffer[:count] = self._arrived[:count]
+        del self._arrived[:count]
+        self._held -= count
+        if self.peer._waiting:
+            self.peer.wake()
+        return count
+
+    # Waiting
+
+    def _has_news(self) -> bool:
+        return bool(self._arrived or self._ended or self._failure)
+
+    def _is_readable(self) -> bool:
+        return self._has_news() and not self._loop.is_paused
+
+    def wake(self) -> None:
+        """Something has changed for whoever reads or writes this end."""
+        if self._waiting:
+            self._waiters.unpark_all()
+        if self._reader is not None and not self._is_read_due and self._is_readable():
+            self._is_read_due = True
+            self._loop.call_soon(self._events, self._call_reader)
+
+    def watch(self, on_readable: Callback, failed: Failed) -> bool:
+        self._reader = on_readable, failed
+        self.wake()
+        return True
+
+    def unwatch(self) -> None:
+        self._reader = None
+
+    def _call_reader(self) -> None:
+        if (reader := self._reader) is not None and self._is_readable():
+            try:
+                reader[0]()
+            except Exception as error:
+                reader[1](error)
+        self._is_read_due = False
+        if self._is_readable():
+            self.wake()
+
+    async def _wait(self) -> None:
+        self._waiting += 1
+        try:
+            await self._waiters.park()
+        finally:
+            self._waiting -= 1
+
+    async def wait_readable(self) -> None:
+        if self._is_readable():  # either way it takes one pass of the scheduler, as a socket does
+            await trio.lowlevel.checkpoint()
+        while not self._is_readable():
+            await self._wait()
+
+    async def wait_writable(self) -> None:
+        await trio.lowlevel.checkpoint()
+        # As in a kernel, a little room is not enough. It would cut the stream ever finer.
+        while self._room() < _CAPACITY // 4 and not self._failure:
+            await self._wait()
 
 
 class Socket(SimulatedLink, StreamLink):

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import trio
 
 from .._config.settings import Settings
+from .._runtime.observer import Observer
 from ..fabric.inventory import GidRow, Interface, Inventory, Port
 from ..fabric.routing import RouteChanges
 from ..protocols.errors import Reason
 from ..transports.link import NegotiatedTransport
-from ._links import Nic
-from ._loop import Loop
+from ._loop import SimulatedAlarm
+from ._nic import Nic
 from ._transports import Network, SimulatedRdma, SimulatedTcp
 
 T = TypeVar("T")
@@ -22,22 +23,22 @@ _NO_DEVICE = Reason("no_device", "this simulated host has no RDMA device")
 
 
 class SimulatedPlatform:
-    """The `Platform` of every messenger on one `Host`."""
+    """The `Platform` of every messenger on one `Host`, from a boot until it loses power."""
 
-    def __init__(self, network: Network, name: str, rdma: Sequence[bool], rate: float) -> None:
-        """Join the network, with a card for each item of `rdma`."""
-        self._network, self.name = network, name
-        number = len(network.addresses) + 1
-        self.nics = tuple(
-            Nic(index, f"10.{index}.{number >> 8}.{number & 255}", has, rate, self._on_link_change)
-            for index, has in enumerate(rdma)
-        )
-        network.addresses[name] = self.nics[0].address
-        network.nics.update((nic.address, nic) for nic in self.nics)
-        self.dialled = SimulatedTcp(network, name, self.nics)
+    def __init__(
+        self,
+        network: Network,
+        name: str,
+        nics: tuple[Nic, ...],
+        observer: Callable[[str], Observer],
+    ) -> None:
+        self._network, self.name, self.nics, self._observer = network, name, nics, observer
+        self.dialled = SimulatedTcp(network, name, nics)
+        self._loop = nics[0].loop
         self._watchers: list[Callable[[int | None], None]] = []
         self._work = 0.0
-        self.loop = Loop()
+        for nic in nics:
+            nic.on_link_change = self._on_link_change
 
     def negotiated(
         self, nursery: trio.Nursery, settings: Settings, changed: Callable[[], None]
@@ -46,6 +47,12 @@ class SimulatedPlatform:
 
     def poller(self) -> None:
         return None
+
+    def alarm(self) -> SimulatedAlarm:
+        return SimulatedAlarm(self._loop)
+
+    def observer(self, name: str) -> Observer:
+        return self._observer(name)
 
     def clock(self) -> float:
         self._work += 10e-6
@@ -65,7 +72,7 @@ class SimulatedPlatform:
         return self.name, self.name
 
     def schedule(self, task: Awaitable[None]) -> Awaitable[None]:
-        return self.loop.run(task)
+        return self._loop.run(task)
 
     async def resolve(self, name: str) -> list[str]:
         return [self._network.resolve(name)]
@@ -110,6 +117,8 @@ class SimulatedPlatform:
             changed(None if nic.up else nic.network + 1)
 
     def lose_power(self) -> None:
+        """Whatever still runs on it reaches nobody, even after the next boot."""
+        self.dialled.is_dead = True
         for nic in self.nics:
             for link in list(nic.links):
                 link.vanish()

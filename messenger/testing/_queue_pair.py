@@ -16,7 +16,8 @@ from .._pieces import Pieces
 from ..protocols.connection import TARGET
 from ..protocols.errors import Reason
 from ..transports.link import Loan, Pin, Span
-from ._links import Latency, Nic, SimulatedLink
+from ._links import Latency, SimulatedLink
+from ._nic import Nic
 
 _SLOT = (64 << 10) - 4
 _PIN_RATE = 16e9
@@ -49,8 +50,10 @@ class QueuePair(SimulatedLink):
     has_ring = True
     peer: QueuePair
 
-    def __init__(self, nic: Nic, latency: Latency, random: Random, domain: SimulatedDomain) -> None:
-        super().__init__(nic, latency, random)
+    def __init__(
+        self, nic: Nic, latency: Latency, random: Random, mtu: int, domain: SimulatedDomain
+    ) -> None:
+        super().__init__(nic, latency, random, mtu)
         self._domain = domain
         self._lent: dict[int, tuple[SimulatedPin, Pieces]] = {}  # by key
         self._keys = self._issued = self._finished = self._watched = 0
@@ -69,7 +72,7 @@ class QueuePair(SimulatedLink):
 
     def lend(self, pin: Pin, pieces: Pieces, *, with_gaps: bool) -> Loan | None:
         assert isinstance(pin, SimulatedPin) and pin.span.writable
-        self.settle()
+        self.peer.settle()
         if self._failure:
             return None
         self._keys = key = self._keys + 1
@@ -80,7 +83,7 @@ class QueuePair(SimulatedLink):
         return Loan(TARGET.pack(0, key, len(pieces)), key)
 
     def take_back(self, loan: Loan) -> int:
-        self.settle()
+        self.peer.settle()
         if self._failure or not self._domain.has_windows:
             self._lent.pop(loan.handle, None)
             return 0
@@ -120,19 +123,13 @@ class QueuePair(SimulatedLink):
         return self._issued
 
     def has_finished(self, ticket: int) -> bool:
-        self.settle()
+        self.peer.settle()
         is_closed = self not in self.nic.links
         self._watched = 0 if is_closed or self._finished >= ticket else ticket
-        self.wake()
         return not self._watched
 
-    def _is_readable(self) -> bool:
-        return 0 < self._watched <= self._finished or super()._is_readable()
-
-    def _next_news(self) -> float:
-        if self._watched and not self.peer._failure:
-            return min(self._next_arrival(), self.peer._next_arrival())
-        return self._next_arrival()
+    def _has_news(self) -> bool:
+        return 0 < self._watched <= self._finished or super()._has_news()
 
     def fail(self, reason: Reason) -> None:
         super().fail(reason)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import math
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from random import Random
 from typing import Any
@@ -14,7 +16,9 @@ from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, LinkListener, LinkUser, PendingLink, StreamLink
 from ..transports.traits import RDMA, TCP
-from ._links import Latency, Nic, Socket, is_lossy
+from ._links import Latency, Socket
+from ._loop import Loop
+from ._nic import Nic
 from ._queue_pair import QueuePair, SimulatedDomain
 
 _Listeners = dict[tuple[str, int], "SimulatedListener"]
@@ -27,13 +31,27 @@ class Network:
     random: Random
     latency: float
     jitter: float
+    bandwidth: float
     addresses: dict[str, str] = field(default_factory=dict)
     """Of each host's first card, by the host's name."""
     nics: dict[str, Nic] = field(default_factory=dict)
     listeners: dict[str, _Listeners] = field(default_factory=dict)
     """Each host's, under each of its addresses."""
+    ports: Counter[str] = field(default_factory=Counter)
+    """How many each host has picked for listeners."""
     queue_pairs: dict[int, QueuePair] = field(default_factory=dict)
     """Those that have yet to meet their other ends."""
+
+    def add_host(self, name: str, rdma: Sequence[bool], loop: Loop) -> tuple[Nic, ...]:
+        """Give it a card for each item of `rdma`."""
+        number = len(self.addresses) + 1
+        nics = tuple(
+            Nic(index, f"10.{index}.{number >> 8}.{number & 255}", has, self.bandwidth, loop)
+            for index, has in enumerate(rdma)
+        )
+        self.addresses[name] = nics[0].address
+        self.nics.update((nic.address, nic) for nic in nics)
+        return nics
 
     def resolve(self, name: str) -> str:
         return self.addresses.get(name, name)
@@ -68,14 +86,14 @@ class SimulatedListener(LinkListener):
 
 
 class SimulatedTcp:
-    """The `DialledTransport` of one simulated host."""
+    """The `DialledTransport` of one simulated host, from a boot until it loses power."""
 
     traits = TCP
 
     def __init__(self, network: Network, name: str, nics: tuple[Nic, ...]) -> None:
         self._network, self._name, self._nics = network, name, nics
         self.listeners: _Listeners = {}
-        self._ports = 32767
+        self.is_dead = False
         network.listeners.update((nic.address, self.listeners) for nic in nics)
 
     async def listen(self, host: str, port: int) -> LinkListener:
@@ -83,7 +101,8 @@ class SimulatedTcp:
         if host != "0.0.0.0" and all(nic.address != host for nic in self._nics):
             raise OSError(errno.EADDRNOTAVAIL, f"simulated host {self._name} has no such address")
         if not port:
-            port = self._ports = self._ports + 1
+            port = 32768 + self._network.ports[self._name]
+            self._network.ports[self._name] += 1
         if any(port == taken and "0.0.0.0" in (host, ip) for ip, taken in self.listeners) or (
             (host, port) in self.listeners
         ):
@@ -95,14 +114,15 @@ class SimulatedTcp:
         host = network.resolve(self._name if host == "0.0.0.0" else host)
         if host not in network.nics:
             raise LinkError(Reason("unknown_host", f"no simulated host has the address {host}"))
-        target, listeners = network.nics[host], network.listeners[host]
+        target = network.nics[host]
         source = self._nics[target.network]
         there, back = network.draw_latency(), network.draw_latency()
         await trio.sleep(there() + back())
         if not source.up:
             raise LinkError(Reason("no_route", f"{source.name} is down"))
-        while is_lossy(source, target) or is_lossy(target, source):  # noqa: ASYNC110
+        while self.is_dead or source.loses(target) or target.loses(source):  # noqa: ASYNC110
             await trio.sleep(1)  # as TCP repeats its SYN
+        listeners = network.listeners[host]
         listener = listeners.get((host, port)) or listeners.get(("0.0.0.0", port))
         if listener is None:
             raise LinkError(Reason("refused", f"nothing listens on {host} port {port}"))
@@ -147,8 +167,8 @@ class SimulatedRdma:
 class _PendingQueuePair:
     def __init__(self, network: Network, nic: Nic, domain: SimulatedDomain, mtu: int) -> None:
         self._unmet = network.queue_pairs
-        self._end = end = QueuePair(nic, network.draw_latency(), network.random, domain)
-        end.peer, end.mtu = end, mtu
+        self._end = end = QueuePair(nic, network.draw_latency(), network.random, mtu, domain)
+        end.peer = end
         self.token: dict[str, Any] = {"number": network.random.getrandbits(63)}
         self._owned = True
         self._unmet[self.token["number"]] = end

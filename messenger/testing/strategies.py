@@ -10,13 +10,11 @@ from hypothesis import strategies as st
 
 from .._bytes import frame_head
 from ..protocols import frames as wire
-from ._fabric import Fault, Kind
+from ._faults import NETWORK_FAULTS, Fault, Kind
+from ._schedules import schedules
 
 __all__ = ["fault_schedules", "frames", "messages"]
 
-_LINK_FAULTS: tuple[Kind, ...] = (
-    "reset", "cut", "blackhole", "deaf", "mute", "stall", "slow", "block_rdma", "corrupt",
-)  # fmt: skip
 _INTEGERS = st.integers(-(2**63), 2**64 - 1)
 
 
@@ -71,20 +69,12 @@ def fault_schedules(
     *,
     cards: int = 3,
     seconds: float = 5.0,
-    kinds: Sequence[Kind] = _LINK_FAULTS,
+    kinds: Sequence[Kind] = NETWORK_FAULTS,
     max_faults: int = 8,
 ) -> st.SearchStrategy[list[Fault]]:
-    """Faults for `Fabric.play`, which begin within `seconds` and last no longer than that.
+    """Faults for `Fabric.play`, which have all healed by `seconds`.
 
-    Hosts restart only if `kinds` has "restart".
+    Hosts crash, pause or restart only if `kinds` says so. If it has "partition", over half of the
+    schedules cut a host off for 40% of that time or more.
     """
-    times = st.integers(0, int(seconds * 1000)).map(lambda milliseconds: milliseconds / 1000)
-    fault = st.builds(
-        Fault,
-        times,
-        st.sampled_from(kinds),
-        st.sampled_from(hosts),
-        st.integers(0, cards - 1),
-        times,
-    )
-    return st.lists(fault, max_size=max_faults).map(lambda all_: sorted(all_, key=lambda f: f.at))
+    return schedules(hosts, cards, seconds, kinds, max_faults)

@@ -7,6 +7,7 @@ delivered is sent again by the connection.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from .._bytes import LinkIO
@@ -90,6 +91,13 @@ class Link(ABC):
     @abstractmethod
     async def wait_readable(self) -> None:
         """Return when `receive_into` may have bytes or an error. It may return for nothing."""
+
+    def watch(self, on_readable: Callable[[], None], failed: Callable[[Exception], None]) -> bool:
+        """Call back for as long as it is readable. False means that it needs a task."""
+        return False
+
+    def unwatch(self) -> None:  # noqa: B027
+        """Undo `watch`. Safe twice."""
 
     def rearm(self) -> None:  # noqa: B027
         """Another task has read the bytes, so let only new ones end `wait_readable`.

@@ -1,0 +1,100 @@
+"""Finds runs that would never end.
+
+It must not stop one that would. So a deadlock is declared only when nothing is left that could wake
+the user's tasks: no deadline of theirs, no thread or real I/O, no traffic, and no timeout of ours.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+
+import trio
+from trio.lowlevel import Task
+
+from .._api.layer import Messenger, count_bytes, longest_wait
+from .._runtime.trio_internals import count_steps, scopes_around
+from ._stacks import descendants, is_background
+
+_PASSES = 1000  # at one instant, before it looks closer
+_MAX_STEPS, _MAX_STEPS_WITH_LIMIT = 2_000_000, 200_000  # at one instant
+_INTERVAL = 20.0
+_MARGIN = 30.0  # beyond the timeouts, for back-offs
+_TRICKLE = 32 << 10  # bytes that probes and acknowledgements may come to
+
+
+class Watchdog(trio.abc.Instrument):
+    """Watches the current task and all under it. It calls `on_stuck` with what it has found."""
+
+    def __init__(
+        self, messengers: Collection[Messenger], on_stuck: Callable[[str], None], *, has_limit: bool
+    ) -> None:
+        self._messengers, self._on_stuck = messengers, on_stuck
+        self._max_steps = _MAX_STEPS_WITH_LIMIT if has_limit else _MAX_STEPS
+        self._root, self._clock = trio.lowlevel.current_task(), trio.lowlevel.current_clock()
+        self._now = self._quiet_since = 0.0
+        self._next_look = _INTERVAL
+        self._passes = self._steps = self._bytes = 0
+        self._state: object = None
+
+    def before_io_wait(self, timeout: float) -> None:
+        if (now := self._clock.current_time()) != self._now:
+            self._now, self._passes, self._steps = now, 0, 0
+            if now >= self._next_look:
+                self._next_look = now + _INTERVAL
+                self._check_quiet()
+        elif self._passes < _PASSES:
+            self._passes += 1
+        else:
+            self._check_instant()
+
+    def _check_instant(self) -> None:
+        """The clock stands still: because tasks keep running, or because nothing is to come."""
+        statistics = trio.lowlevel.current_statistics()
+        self._steps += statistics.tasks_runnable
+        if self._steps > self._max_steps:
+            self._report(f"a livelock: tasks have run {self._max_steps:,} times in no time")
+        elif not statistics.tasks_runnable:
+            self._passes = 0
+            if statistics.seconds_to_next_deadline == math.inf and self._waiting_tasks():
+                self._check_quiet(is_final=True)
+
+    def _check_quiet(self, *, is_final: bool = False) -> None:
+        state, total = self._waiting_tasks(), 0
+        for messenger in self._messengers if state else ():
+            total += count_bytes(messenger).sent.total()
+        patience = max(map(longest_wait, self._messengers), default=0) + _MARGIN
+        if not state or state != self._state or abs(total - self._bytes) > _TRICKLE:
+            self._state, self._bytes, self._quiet_since = state, total, self._now
+        elif is_final or self._now - self._quiet_since > patience:
+            self._report("a deadlock: every task waits, and nothing is left to wake one")
+
+    def _waiting_tasks(self) -> set[object] | None:
+        """Stands for the steps that the user's tasks have taken. None if one may yet be woken."""
+        io = trio.lowlevel.current_statistics().io_statistics
+        if io.tasks_waiting_read + io.tasks_waiting_write > 1:  # trio itself has one
+            return None
+        state: set[object] = set()
+        for task in descendants(self._root):
+            if _waits_for_thread(task):
+                return None
+            if not is_background(task):
+                if (steps := count_steps(task)) is None or _has_deadline(task):
+                    return None
+                state.add(steps)
+        return state
+
+    def _report(self, finding: str) -> None:
+        self._passes = self._steps = 0
+        self._state = None
+        self._on_stuck(finding)
+
+
+def _waits_for_thread(task: Task) -> bool:
+    return any(f.f_code.co_name == "to_thread_run_sync" for f, _ in task.iter_await_frames())
+
+
+def _has_deadline(task: Task) -> bool:
+    return any(
+        scope.deadline < math.inf and not scope.cancel_called for scope in scopes_around(task)
+    )
