@@ -10,12 +10,12 @@ from __future__ import annotations
 from collections import deque
 from heapq import heappop, heappush
 from math import inf
-from typing import Any
+from typing import Any, cast
 
 import trio
 
 from .._runtime.timer import Callback
-from .._runtime.trio_internals import IdleTime, RunQueue, Sleep, end_sleep
+from .._runtime.trio_internals import IdleTime, RunQueue, Sleep, end_sleep, trio_clock
 
 _MAX_ROUNDS = 1000  # before trio gets a pass, for Ctrl-C and real I/O
 
@@ -26,7 +26,7 @@ def current_events() -> EventQueue:
     """That of this `trio.run`."""
     if (events := _current.get()) is None:
         _current.set(events := EventQueue())
-        trio.lowlevel.add_instrument(_Waker(events))
+        trio.lowlevel.add_instrument(cast(trio.abc.Instrument, events))
         trio.lowlevel.spawn_system_task(events.run)
     return events
 
@@ -35,18 +35,14 @@ class EventQueue:
     """Callbacks by time, and at one time in the order in which they came. None may raise."""
 
     def __init__(self) -> None:
-        self._clock: Any = trio.lowlevel.current_clock()
-        self._read_clock = self._clock.current_time
+        self.clock = trio_clock()
+        self._mock_clock: Any = trio.lowlevel.current_clock()
         self._heap: list[tuple[float, int, Callback]] = []
         self._ready: deque[Callback] = deque()
         self._count = 0
         self._idle, self._run_queue = IdleTime(), RunQueue()
         self._task: trio.lowlevel.Task | None = None
         self._scope = trio.CancelScope()
-
-    def now(self) -> float:
-        now: float = self._read_clock()
-        return now
 
     def call_at(self, when: float, callback: Callback) -> None:
         self._count += 1
@@ -60,15 +56,15 @@ class EventQueue:
 
     def _skip_ahead(self) -> bool:
         """Move the clock as far as trio would, but not past the next event. Say if that is due."""
-        due, now = self._next(), self.now()
+        due, now = self._next(), self.clock.now()
         end = min(due, self._idle.end())
         while now < end < inf:  # a sum may be rounded down
-            self._clock.jump(end - now)
-            now = self.now()
+            self._mock_clock.jump(end - now)
+            now = self.clock.now()
         return due <= now
 
-    def before_pass(self, timeout: float) -> None:
-        """trio is about to wait for up to that long, in real time, and then to run its tasks."""
+    def before_io_wait(self, timeout: float) -> None:
+        """As an instrument: trio is about to wait for up to that long, and then run its tasks."""
         if self._task is None:
             return
         if self._idle.is_known and not timeout:
@@ -76,7 +72,7 @@ class EventQueue:
                 end_sleep(self._task, self)
         elif self._scope.deadline != (due := self._next()):
             self._scope.deadline = due
-            trio.lowlevel.current_trio_token().run_sync_soon(lambda: None)  # to end that wait
+            trio.lowlevel.current_trio_token().run_sync_soon(_do_nothing)  # to end that wait
 
     async def run(self) -> None:
         self._task = trio.lowlevel.current_task()
@@ -94,16 +90,12 @@ class EventQueue:
             self._skip_ahead()
 
     def _call_due(self) -> None:
-        heap, ready, now = self._heap, self._ready, self.now()
+        heap, ready, now = self._heap, self._ready, self.clock.now()
         while heap and heap[0][0] <= now:
             heappop(heap)[2]()
         for _ in range(len(ready)):
             ready.popleft()()
 
 
-class _Waker(trio.abc.Instrument):
-    def __init__(self, events: EventQueue) -> None:
-        self._events = events
-
-    def before_io_wait(self, timeout: float) -> None:
-        self._events.before_pass(timeout)
+def _do_nothing() -> None:
+    pass

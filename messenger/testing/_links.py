@@ -10,13 +10,13 @@ import math
 from collections import deque
 from collections.abc import Callable
 from random import Random
+from typing import TypeAlias
 
 import trio
 
 from .._runtime.timer import Callback, Failed
-from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
-from ..transports.link import Link, LinkError, StreamLink
+from ..transports.link import LinkError
 from ._events import current_events
 from ._nic import Nic
 
@@ -28,12 +28,12 @@ _RETRY_EXCEEDED = Reason("retry_exceeded", "the peer's card did not acknowledge"
 
 Latency = Callable[[], float]
 """Draws that of the next packet."""
-Content = bytes | Callable[[], None] | None
+Content: TypeAlias = "bytes | Callable[[], None] | None"
 """Data, what the cards do when it arrives, or the end of the stream."""
 
 
-class SimulatedLink(Link):
-    """One end of a socket or queue pair. The two ends share their state freely."""
+class SimulatedLink:
+    """What a socket and a queue pair have in common. The two ends share their state freely."""
 
     peer: SimulatedLink
 
@@ -41,13 +41,14 @@ class SimulatedLink(Link):
         """Only a queue pair has an `mtu`."""
         self.nic, self._latency, self._random, self.mtu = nic, latency, random, mtu
         self._events, self._loop = current_events(), nic.loop
+        self._clock = self._events.clock
         self._transit: deque[tuple[float, float, int, Content]] = deque()
         """Towards this end: when each packet was sent, when it is due, and its size."""
         self._arrived = bytearray()
         self._held = 0
         self._busy_until = 0.0
         self._settles_at = math.inf
-        self._ended = False
+        self._ended = self._has_completion = False
         self._failure: Reason | None = None
         self._waiters = trio.lowlevel.ParkingLot()
         self._waiting = 0
@@ -63,7 +64,7 @@ class SimulatedLink(Link):
 
     def settle(self) -> None:
         """Bring what is on its way to this end up to the present."""
-        transit, now = self._transit, self._events.now()
+        transit, now = self._transit, self._clock.now()
         while transit:
             sent, due, size, content = transit[0]
             if self._failure or self._loses(size):
@@ -86,7 +87,7 @@ class SimulatedLink(Link):
             self._events.call_at(when, self._on_due)
 
     def _on_due(self) -> None:
-        if self._settles_at <= self._events.now():
+        if self._settles_at <= self._clock.now():
             self._settles_at = math.inf
             self.settle()
 
@@ -102,7 +103,7 @@ class SimulatedLink(Link):
         self.wake()
 
     def _post(self, size: int, content: Content) -> None:
-        now, nic, peer = self._events.now(), self.nic, self.peer
+        now, nic, peer = self._clock.now(), self.nic, self.peer
         if peer._failure and not self.mtu:
             self._expect_reset(now)
             return
@@ -143,7 +144,7 @@ class SimulatedLink(Link):
         self.fail(_RESET)
         self.peer._transit.clear()
         if is_unacknowledged and not self.mtu:
-            self.peer._expect_reset(self._events.now())
+            self.peer._expect_reset(self._clock.now())
 
     def _check(self) -> None:
         if self._failure:
@@ -169,7 +170,7 @@ class SimulatedLink(Link):
     def send(self, *parts: bytes | memoryview) -> int:
         self._check()
         room = self._room()
-        data = b"".join([part[:room] for part in parts])[:room]
+        data = b"".join([part if len(part) <= room else part[:room] for part in parts])[:room]
         if data and self.nic.corrupt_next and not self.mtu:
             self.nic.corrupt_next, at = False, self._random.randrange(len(data))
             data = data[:at] + bytes([data[at] ^ 1 << self._random.randrange(8)]) + data[at + 1 :]
@@ -200,11 +201,10 @@ class SimulatedLink(Link):
 
     # Waiting
 
-    def _has_news(self) -> bool:
-        return bool(self._arrived or self._ended or self._failure)
-
     def _is_readable(self) -> bool:
-        return self._has_news() and not self._loop.is_paused
+        if self._loop.is_paused:
+            return False
+        return bool(self._arrived or self._ended or self._failure or self._has_completion)
 
     def wake(self) -> None:
         """Something has changed for whoever reads or writes this end."""
@@ -250,11 +250,3 @@ class SimulatedLink(Link):
         # As in a kernel, a little room is not enough. It would cut the stream ever finer.
         while self._room() < _CAPACITY // 4 and not self._failure:
             await self._wait()
-
-
-class Socket(SimulatedLink, StreamLink):
-    def tie(self, endpoint: Endpoint) -> None:
-        """A simulated socket never leaves its card."""
-
-    def mark(self, traffic_class: int) -> None:
-        """The simulated network has one class."""

@@ -40,7 +40,7 @@ class Loop:
     def call_soon(self, events: EventQueue, callback: Callback) -> None:
         """In the next pass. By then it may be paused, which the callback must look at."""
         if self.pass_time:
-            events.call_at(self._next_pass(events.now()), callback)
+            events.call_at(self._next_pass(events.clock.now()), callback)
         else:
             events.call_soon(callback)
 
@@ -143,7 +143,7 @@ class SimulatedAlarm:
             self._ring = None
 
     def _on_due(self) -> None:
-        if self._deadline <= self._events.now():  # or it was brought forward, and has rung
+        if self._deadline <= self._events.clock.now():  # or it was brought forward, and has rung
             self._deadline = inf
             self._loop.call_soon(self._events, self._call)
 

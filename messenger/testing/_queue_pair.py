@@ -15,7 +15,7 @@ import trio
 from .._pieces import Pieces
 from ..protocols.connection import TARGET
 from ..protocols.errors import Reason
-from ..transports.link import Loan, Pin, Span
+from ..transports.link import Link, Loan, Pin, Span
 from ._links import Latency, SimulatedLink
 from ._nic import Nic
 
@@ -44,7 +44,7 @@ class SimulatedDomain:
         return self.pin(span)
 
 
-class QueuePair(SimulatedLink):
+class QueuePair(SimulatedLink, Link):
     """One end of a simulated RDMA link."""
 
     has_ring = True
@@ -112,6 +112,7 @@ class QueuePair(SimulatedLink):
         def finish() -> None:
             work()
             self._finished += not self._failure
+            self._has_completion = 0 < self._watched <= self._finished
 
         self._issued += 1
         if size or self.peer._transit:
@@ -126,10 +127,8 @@ class QueuePair(SimulatedLink):
         self.peer.settle()
         is_closed = self not in self.nic.links
         self._watched = 0 if is_closed or self._finished >= ticket else ticket
+        self._has_completion = False
         return not self._watched
-
-    def _has_news(self) -> bool:
-        return 0 < self._watched <= self._finished or super()._has_news()
 
     def fail(self, reason: Reason) -> None:
         super().fail(reason)

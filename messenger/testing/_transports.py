@@ -16,7 +16,7 @@ from ..protocols.endpoint import Endpoint
 from ..protocols.errors import Reason
 from ..transports.link import Link, LinkError, LinkListener, LinkUser, PendingLink, StreamLink
 from ..transports.traits import RDMA, TCP
-from ._links import Latency, Socket
+from ._links import Latency, SimulatedLink
 from ._loop import Loop
 from ._nic import Nic
 from ._queue_pair import QueuePair, SimulatedDomain
@@ -63,6 +63,14 @@ class Network:
             return lambda: self.latency
         least = self.latency + random.uniform(0, half)
         return lambda: least + random.uniform(0, half)
+
+
+class Socket(SimulatedLink, StreamLink):
+    def tie(self, endpoint: Endpoint) -> None:
+        """A simulated socket never leaves its card."""
+
+    def mark(self, traffic_class: int) -> None:
+        """The simulated network has one class."""
 
 
 class SimulatedListener(LinkListener):

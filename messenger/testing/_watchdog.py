@@ -13,7 +13,7 @@ import trio
 from trio.lowlevel import Task
 
 from .._api.layer import Messenger, count_bytes, longest_wait
-from .._runtime.trio_internals import count_steps, scopes_around
+from .._runtime.trio_internals import count_steps, scopes_around, trio_clock
 from ._stacks import descendants, is_background
 
 _PASSES = 1000  # at one instant, before it looks closer
@@ -31,14 +31,14 @@ class Watchdog(trio.abc.Instrument):
     ) -> None:
         self._messengers, self._on_stuck = messengers, on_stuck
         self._max_steps = _MAX_STEPS_WITH_LIMIT if has_limit else _MAX_STEPS
-        self._root, self._clock = trio.lowlevel.current_task(), trio.lowlevel.current_clock()
+        self._root, self._clock = trio.lowlevel.current_task(), trio_clock()
         self._now = self._quiet_since = 0.0
         self._next_look = _INTERVAL
         self._passes = self._steps = self._bytes = 0
         self._state: object = None
 
     def before_io_wait(self, timeout: float) -> None:
-        if (now := self._clock.current_time()) != self._now:
+        if (now := self._clock.now()) != self._now:
             self._now, self._passes, self._steps = now, 0, 0
             if now >= self._next_look:
                 self._next_look = now + _INTERVAL
