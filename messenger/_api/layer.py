@@ -128,18 +128,23 @@ class Encoder:
     def __init__(self, messenger: Messenger) -> None:
         runtime = messenger._runtime
         self._codec, self._slice = Codec(runtime.hello), runtime.time_slice
+        self._task = runtime.current_task
 
     async def encode(self, message: tuple[object, ...], peer: str) -> list[memoryview]:
         """Pack it to parts that the caller cannot change. This is a `checkpoint`."""
         self._codec.peer = peer
         data = self._codec.encode(message)[0]
-        parts = [memoryview(data)] if isinstance(data, bytes) else data
-        try:
-            self._codec.check_size(size_of(parts))
-            frozen = await snapshot(parts)
-        finally:
-            release(parts)
-        await self.checkpoint()
+        if isinstance(data, bytes):
+            self._codec.check_size(len(data))
+            frozen = [memoryview(data)]
+        else:
+            try:
+                self._codec.check_size(size_of(data))
+                frozen = await snapshot(data)
+            finally:
+                release(data)
+        if self._task.may_be_cancelled() or self._slice.is_over():
+            await self.checkpoint()
         return frozen
 
     def decode(self, parts: list[memoryview]) -> Any:
@@ -248,7 +253,8 @@ def close_soon(connection: Connection, within: float = math.inf) -> None:
 
 def call_later(connection: Connection, callback: Callable[[], None], seconds: float) -> None:
     """Call it once, then and at no time that was set before."""
-    connection._runtime.timer.set(callback, trio.current_time() + seconds, connection._driver.fail)
+    runtime = connection._runtime
+    runtime.timer.set(callback, runtime.now() + seconds, connection._driver.fail)
 
 
 def max_message_size(connection: Connection) -> int:
@@ -294,10 +300,11 @@ def has_answered(connection: Connection, since: float) -> bool:
 
 def silence(connection: Connection) -> float:
     """For how many seconds the peer has owed an answer, and has sent nothing."""
-    if connection._core.silence(trio.current_time()) > 0:
-        # Read pending input first, or a busy loop looks like a dead peer.
-        connection._driver.contain(connection._driver.catch_up)
-    return connection._core.silence(trio.current_time())
+    if (seconds := connection._core.silence(connection._runtime.now())) <= 0:
+        return seconds
+    # Read pending input first, or a busy loop looks like a dead peer.
+    connection._driver.contain(connection._driver.catch_up)
+    return connection._core.silence(connection._runtime.now())
 
 
 def check_address(address: str) -> None:

@@ -77,6 +77,9 @@ class LayerChannel:
     def decode(self, data: bytes) -> Any:
         return self._codec.decode((data,))
 
+    def decode_parts(self, parts: tuple[bytes, ...]) -> Any:
+        return self._codec.decode(parts)
+
     def try_send(self, data: bytes, more: bool = False) -> bool:
         """Send at most `max_inline` raw bytes, unless that would mean waiting.
 
@@ -111,6 +114,14 @@ class LayerChannel:
             raise
         self._driver.flush()
         return is_sent
+
+    def try_queue_packed(self, data: bytes) -> bool:
+        """As `try_send_packed`, but others may join it before it is written."""
+        try:
+            return self._end.try_send(data, PACKED)
+        except Exception as error:
+            self.public._contain(error)
+            raise
 
     def give_way(self) -> None:
         """Whatever its priority, leave half of a busy connection to the other channels."""

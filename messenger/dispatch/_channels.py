@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+
 from .._api.layer import Connection, LayerChannel, agreed_features, wait_for_room
 from ..protocols.dispatch import (
     LANE_COUNT,
@@ -82,3 +84,14 @@ class DispatchChannels:
 
     async def receive_control(self) -> Taken | Profile | WaitProbe | None:
         return parse_control(await self._control.public.receive(), len(self.lanes))
+
+    def call_on_control(self, callback: Callable[[], None] | None) -> None:
+        """Call it now and at each change, with no task between. It must `take_control`."""
+        self._control.call_on_input(callback)
+        self._control.call_back()
+
+    def take_control(self) -> Iterator[Taken | Profile | WaitProbe | None]:
+        """All that has come. Raises as `receive_control` does."""
+        while (message := self._control.take()) is not None:
+            value = self._control.decode_parts(message) if type(message) is tuple else message
+            yield parse_control(value, len(self.lanes))

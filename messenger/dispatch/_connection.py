@@ -43,7 +43,8 @@ class SessionConnection:
         ]
         self.is_paused = self._owes = False
         self._undrained = len(lanes)
-        self._scope = trio.CancelScope()
+        self._scope, self._failed = trio.CancelScope(), trio.Event()
+        self._failure: Exception | None = None
 
     def start_reading(self) -> None:
         """Readers run handlers, so they are never cancelled: they end when their channels do."""
@@ -55,21 +56,27 @@ class SessionConnection:
 
     async def run(self) -> Exception | None:
         """Send until the connection fails, and say why; or until `stop`."""
-        failure = None
         with self._scope:
             async with trio.open_nursery() as nursery:
                 try:
                     for writer in self._writers:
                         nursery.start_soon(self._contain, writer.run)
-                    while True:
-                        self._on_control(await self.channels.receive_control())
-                except FAILURES as error:
-                    failure = error
+                    self.channels.call_on_control(self._read_control)
+                    await self._failed.wait()
                 except Exception as error:
-                    failure = fail(self.channels.connection, error)
+                    self._failure = fail(self.channels.connection, error)
                 nursery.cancel_scope.cancel()
+        self.channels.call_on_control(None)
         self._finish_writing()
-        return failure
+        return self._failure
+
+    def _read_control(self) -> None:
+        try:
+            for message in () if self._failure else self.channels.take_control():
+                self._on_control(message)
+        except FAILURES as error:
+            self._failure = error
+            self._failed.set()
 
     def _on_control(self, message: Taken | Profile | WaitProbe | None) -> None:
         match message:

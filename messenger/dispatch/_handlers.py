@@ -138,7 +138,7 @@ class Handlers:
 
 @trio.lowlevel.disable_ki_protection
 async def _run(function: Callable[..., object], *args: object) -> None:
-    if inspect.isawaitable(result := function(*args)):
+    if (result := function(*args)) is not None and inspect.isawaitable(result):
         await result
 
 

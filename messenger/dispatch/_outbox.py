@@ -38,6 +38,8 @@ class Outbox:
         self._senders = {False: WaitQueue(), True: WaitQueue()}
         self._grown, self._shrunk = trio.lowlevel.ParkingLot(), trio.lowlevel.ParkingLot()
         self._watches: set[Watch] = set()
+        self.write_at_once: Callable[[int, Envelope], bool] | None = None
+        """Stands in for a writer that is in `wait_grown`, until it returns false."""
 
     def _has_room(self, envelope: Envelope, reserve: bool) -> bool:
         backlog = self.backlog
@@ -79,15 +81,19 @@ class Outbox:
     def _append(self, envelope: Envelope) -> None:
         self.backlog.append(envelope)
         self._largest = max(self._largest, envelope.cost)
-        if self._grown:
+        if not (self.write_at_once and self.write_at_once(self.backlog.end - 1, envelope)):
+            self.write_at_once = None
             self._grown.unpark_all()
 
     async def next_from(self, start: int) -> tuple[int, Envelope]:
         """The first message that has this number or a later one, and its number."""
         while (number := self.backlog.next_from(start)) is None:
             start = self.backlog.end
-            await self._grown.park()
+            await self.wait_grown()
         return number, self.backlog.messages[number]
+
+    async def wait_grown(self) -> None:
+        await self._grown.park()
 
     def on_taken(self, number: int) -> None:
         self.backlog.on_taken(number)

@@ -7,7 +7,16 @@ from collections.abc import Callable
 
 import trio
 
-from .._api.layer import Connection, LayerChannel, protected, silence, wait_for_room
+from .._api.layer import (
+    FAILURES,
+    Connection,
+    LayerChannel,
+    fail,
+    max_message_size,
+    protected,
+    silence,
+    wait_for_room,
+)
 from .._errors import EncodeError
 from ..protocols.dispatch import Envelope
 from ._outbox import Outbox
@@ -32,6 +41,8 @@ class LaneWriter:
         self._next = self._expected = 0  # the number to look for, and the one that is implied
         self._sent = 0
         self._resumed: trio.Event | None = None
+        self._max_at_once = min(channel.max_inline, max_message_size(connection))
+        self._is_finished = False
 
     def pause(self) -> None:
         if self._resumed is None:
@@ -44,15 +55,44 @@ class LaneWriter:
 
     def finish(self) -> None:
         """Note which messages have left this host, once `run` can write no more."""
+        self._is_finished = True
         self._outbox.backlog.on_disconnected(self._channel.count_transmitted())
 
     async def run(self) -> None:
-        while True:
-            await self._write_next()
-
-    async def _write_next(self) -> None:
         outbox = self._outbox
-        number, envelope = await outbox.next_from(self._next)
+        while True:
+            if (number := outbox.backlog.next_from(self._next)) is not None:
+                await self._write(number, outbox.backlog.messages[number])
+            else:
+                self._next, outbox.write_at_once = outbox.backlog.end, self._write_at_once
+                try:
+                    await outbox.wait_grown()
+                finally:
+                    outbox.write_at_once = None
+
+    def _write_at_once(self, number: int, envelope: Envelope) -> bool:
+        """The usual case, in the sender's own task. False leaves it to `run`."""
+        if self._is_finished or self._resumed is not None or number != self._expected:
+            return False
+        if len(envelope.parts) > 1 or envelope.size > self._max_at_once:
+            return False
+        try:
+            has_ttl = envelope.deadline < math.inf
+            if has_ttl and not (self._channel.clock.now() < envelope.deadline and self._can_leave()):
+                return False
+            self._outbox.backlog.on_writing(number, self._sent)
+            if not self._channel.try_queue_packed(envelope.parts[0].tobytes()):
+                return False
+            self._sent, self._next, self._expected = self._sent + 1, number + 1, number + 1
+        except FAILURES:
+            return False
+        except Exception as error:
+            fail(self._connection, error)
+            return False
+        return True
+
+    async def _write(self, number: int, envelope: Envelope) -> None:
+        outbox = self._outbox
         if self._resumed is not None:
             return await self._resumed.wait()
         self._next = number + 1
@@ -72,6 +112,9 @@ class LaneWriter:
         self._sent, self._expected = self._sent + 1, number + 1
         return None
 
+    def _can_leave(self) -> bool:
+        return self._channel.has_caught_up() and silence(self._connection) < _MAX_SILENCE
+
     async def _wait_to_leave(self, envelope: Envelope) -> bool:
         """A channel cannot give a message back, so wait until this one would leave at once.
 
@@ -82,7 +125,7 @@ class LaneWriter:
             while True:
                 await trio.lowlevel.checkpoint_if_cancelled()
                 await wait_for_room(channel.public, envelope.size)
-                if channel.has_caught_up() and silence(self._connection) < _MAX_SILENCE:
+                if self._can_leave():
                     return True
                 await trio.sleep(pause)
                 pause = min(2 * pause, _MAX_PAUSE)

@@ -58,7 +58,7 @@ class _StepRecorder(trio.abc.Instrument):
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if place := place_of(task):
-            self._lines.append(format_line("a task wakes in", place))
+            self._lines.append(format_line(trio.current_time(), "a task wakes in", place))
 
 
 def step_recorders(recorder: Recorder) -> list[trio.abc.Instrument]:

@@ -12,12 +12,12 @@ from trio.lowlevel import Task
 
 from .._api.layer import Messenger, open_background
 from .._errors import ConfigError
-from .._runtime.trio_internals import scopes_around
+from .._runtime.trio_internals import scopes_around, trio_clock
 from ..protocols.errors import MessengerError
 from ._loop import Loop
 from ._observer import brief
 from ._stacks import descendants, describe
-from ._trace import Recorder
+from ._trace import Recorder, time_if_running
 from ._watchdog import Watchdog
 
 T = TypeVar("T")
@@ -71,6 +71,7 @@ class Supervisor:
         """As trio's main task. With `is_strict`, a livelock is declared sooner."""
         self._root, self._scope = trio.lowlevel.current_task(), trio.CancelScope()
         self._timeout, self._failure = trio.CancelScope(), None
+        self.recorder.now = trio_clock().now
         self.set_limit(limit)
         trio.lowlevel.add_instrument(
             Watchdog(self._messengers, self._on_stuck, has_limit=is_strict)
@@ -94,6 +95,7 @@ class Supervisor:
                 raise
         finally:
             self._nursery, self.recorder.is_muted = None, False
+            self.recorder.now = time_if_running
         if self._failure is not None:
             raise self._failure
         return result

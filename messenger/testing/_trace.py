@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
 
 import trio
@@ -24,8 +25,11 @@ class Trace(list[str]):
         return "\n".join(self)
 
 
-def format_line(who: str, text: str) -> str:
-    now = trio.current_time() if trio.lowlevel.in_trio_run() else 0.0
+def time_if_running() -> float:
+    return trio.current_time() if trio.lowlevel.in_trio_run() else 0.0
+
+
+def format_line(now: float, who: str, text: str) -> str:
     line = f"{now:11.6f}  {who} {text}"
     return line if len(line) <= _MAX_LINE and line.isprintable() else printable(line, _MAX_LINE)
 
@@ -36,6 +40,7 @@ class Recorder:
     def __init__(self) -> None:
         self.trace, self.copy = Trace(), copy_to.get()
         self.is_muted = False
+        self.now: Callable[[], float] = time_if_running
         self._count = 0
         self._events: deque[tuple[int, str]] = deque(maxlen=_EARLIER_EVENTS)
         self._faults: deque[tuple[int, str]] = deque(maxlen=_EARLIER_FAULTS)
@@ -43,7 +48,7 @@ class Recorder:
     def add(self, who: str, text: str, also: deque[tuple[int, str]] | None = None) -> None:
         if self.is_muted:
             return
-        self.trace.append(line := format_line(who, text))
+        self.trace.append(line := format_line(self.now(), who, text))
         if also is not None:
             also.append((self._count, line))
         if self.copy is not None:
