@@ -10,7 +10,19 @@ from tests import namespaces
 from tests.lab.install import LabUnavailable
 from tests.standin import Unavailable
 
-from . import crowd, lab, loopback, pages, rails, routes, scale, service, standin, unequal
+from . import (
+    crowd,
+    lab,
+    loopback,
+    pages,
+    rails,
+    routes,
+    scale,
+    service,
+    simulator,
+    standin,
+    unequal,
+)
 from .report import show
 
 SUITES = {
@@ -27,6 +39,7 @@ SUITES = {
     "standin": ("Processor time on the stand-in for libibverbs", standin.run),
     "crowd": ("A thousand peers on the stand-in", crowd.run),
     "unequal": ("Unequal rails in the simulator", unequal.run),
+    "simulator": ("The simulator", simulator.run),
     "lab": ("Emulated RDMA in the lab", lab.run),
 }
 # Parts of those, for tuning. They run only when named.

@@ -20,5 +20,5 @@ class Observer(Protocol):
     ) -> None:
         """The same for an RPC call or a dispatch message, shown as `name(*args, **named)`."""
 
-    def on_handler_error(self, error: BaseException) -> None:
-        """The user's code has raised, and a real messenger would carry on."""
+    def on_handler_error(self, error: BaseException) -> bool:
+        """The user's code has raised. True means that this ends the run, and needs no report."""

@@ -114,9 +114,8 @@ class Handlers:
                 self._log_failure(callback, failure)
 
     def _failures(self, group: Exception) -> Iterator[Exception]:
-        if self._observer:
-            self._observer.on_handler_error(group)
-        return _leaves(group)
+        if not (self._observer and self._observer.on_handler_error(group)):
+            yield from _leaves(group)
 
     def _log_failure(self, function: Callable[..., object], error: Exception) -> None:
         # Not exc_info, which would print whatever of the peer's text is in the message.

@@ -78,7 +78,9 @@ class LaneWriter:
             return False
         try:
             has_ttl = envelope.deadline < math.inf
-            if has_ttl and not (self._channel.clock.now() < envelope.deadline and self._can_leave()):
+            if has_ttl and not (
+                self._channel.clock.now() < envelope.deadline and self._can_leave()
+            ):
                 return False
             self._outbox.backlog.on_writing(number, self._sent)
             if not self._channel.try_queue_packed(envelope.parts[0].tobytes()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Literal, final, get_args
+from typing import Any, Literal, final, get_args
 
 from ._card import Card
 
@@ -47,3 +47,7 @@ class Fault:
     def __repr__(self) -> str:
         shown = (each.name for each in fields(self) if not each.kw_only or getattr(self, each.name))
         return f"Fault({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """hypothesis would give each field a line."""
+        printer.text(repr(self))

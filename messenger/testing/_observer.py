@@ -85,9 +85,10 @@ class TraceObserver:
         shown = ", ".join([*map(brief, args), *[f"{key}={brief(named[key])}" for key in named]])
         self._recorder.add(self._name, f"{text} {name}({shown})" if name else f"{text} {shown}")
 
-    def on_handler_error(self, error: BaseException) -> None:
+    def on_handler_error(self, error: BaseException) -> bool:
         if assertion := first_assertion(error):
             self._on_assertion(assertion)
+        return assertion is not None
 
 
 def _unpacked(data: bytes | memoryview) -> str:

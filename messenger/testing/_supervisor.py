@@ -45,6 +45,10 @@ class Supervisor:
     def is_running(self) -> bool:
         return self._nursery is not None
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     def add_host(self, name: str, loop: Loop, on_run_ended: Callable[[], None]) -> None:
         self._hosts[name] = loop, on_run_ended
 

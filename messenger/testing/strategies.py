@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from .._bytes import frame_head
 from ..protocols import frames as wire
 from ._faults import NETWORK_FAULTS, Fault, Kind
-from ._schedules import schedules
+from ._schedules import FaultDrawer
 
-__all__ = ["fault_schedules", "frames", "messages"]
+__all__ = ["NETWORK_FAULTS", "fault_schedules", "frames", "messages"]
 
 _INTEGERS = st.integers(-(2**63), 2**64 - 1)
 
@@ -77,4 +77,4 @@ def fault_schedules(
     Hosts crash, pause or restart only if `kinds` says so. If it has "partition", over half of the
     schedules cut a host off for 40% of that time or more.
     """
-    return schedules(hosts, cards, seconds, kinds, max_faults)
+    return FaultDrawer(hosts, cards, seconds, kinds).schedules(max_faults)

@@ -1,0 +1,88 @@
+"""A run that goes on only while its owner waits for a call.
+
+trio runs as the guest of a loop of ours, in the caller's thread. So between calls the clock stands
+still, and plain code may touch hosts and messengers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+import outcome
+import trio
+import trio.testing
+
+from .._errors import ClosedError
+from .._runtime.trio_internals import seeded_scheduling
+from ._determinism import step_recorders
+from ._supervisor import Supervisor
+
+T = TypeVar("T")
+_current: trio.lowlevel.RunVar[SteppedRun | None] = trio.lowlevel.RunVar("stepped run", None)
+
+
+class SteppedRun:
+    """Begins at once, and lasts until `close` or a failure."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        if trio.lowlevel.in_trio_run() and (abandoned := _current.get()):
+            outcome.capture(abandoned.close)
+        self._supervisor = supervisor
+        self._ticks: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._job: tuple[Callable[[], Awaitable[Any]], float] | None = None
+        self._result: outcome.Outcome[Any] | None = None
+        self._end: outcome.Outcome[None] | None = None
+        self._is_closing = self.is_over = False
+        with ExitStack() as stack:
+            stack.enter_context(seeded_scheduling(supervisor.seed))
+            trio.lowlevel.start_guest_run(
+                partial(supervisor.run, self._serve, math.inf, is_strict=True),
+                run_sync_soon_threadsafe=self._ticks.put,
+                done_callback=self._on_done,
+                host_uses_signal_set_wakeup_fd=True,
+                clock=trio.testing.MockClock(autojump_threshold=0),
+                instruments=step_recorders(supervisor.recorder),
+            )
+            self._stack = stack.pop_all()
+        _current.set(self)
+
+    def call(self, function: Callable[[], Awaitable[T]], limit: float) -> T:
+        """Raises the function's exception, or one that ends the run."""
+        if self.is_over:
+            raise ClosedError("the run has ended")
+        self._job, self._result = (function, limit), None
+        while not self.is_over and (self._result is None or self._supervisor.has_failed):
+            self._ticks.get()()
+        self._raise_end()
+        assert self._result is not None
+        value: T = self._result.unwrap()
+        return value
+
+    def close(self) -> None:
+        self._is_closing = True
+        while not self.is_over:
+            self._ticks.get()()
+        self._raise_end()
+
+    def _raise_end(self) -> None:
+        end, self._end = self._end, None
+        if end is not None:
+            end.unwrap()
+
+    def _on_done(self, end: outcome.Outcome[None]) -> None:
+        self._end, self.is_over = end, True
+        self._stack.close()
+
+    async def _serve(self) -> None:
+        while not self._is_closing:
+            await trio.lowlevel.checkpoint()  # to sleep would let the clock jump
+            if job := self._job:
+                self._job = None
+                self._supervisor.set_limit(job[1])
+                self._result = await outcome.acapture(job[0])
+                self._supervisor.set_limit(math.inf)

@@ -1,0 +1,103 @@
+"""A base class for hypothesis's state machines, which mixes the user's rules with faults."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import outcome
+import trio
+import trio.testing
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+
+from ._fabric import Fabric, check_limit
+from ._faults import NETWORK_FAULTS, Fault, Kind
+from ._schedules import FaultDrawer, times
+from ._stepping import SteppedRun
+
+__all__ = ["FabricMachine"]
+
+T = TypeVar("T")
+
+
+class FabricMachine(RuleBasedStateMachine):
+    """Has rules that inflict faults on those hosts and that let time pass. Add your own.
+
+    A fault or a wait lasts up to `seconds`. Simulated time passes only within `run`.
+    """
+
+    def __init__(
+        self,
+        fabric: Fabric,
+        hosts: Sequence[str],
+        *,
+        kinds: Sequence[Kind] = NETWORK_FAULTS,
+        seconds: float = 3.0,
+    ) -> None:
+        super().__init__()
+        self.fabric = fabric
+        drawer = FaultDrawer(hosts, len(fabric._networks), seconds, kinds)
+        for name in hosts:
+            fabric.host(name)
+        self._times = times(seconds).map(lambda milliseconds: milliseconds / 1000)
+        self._faults = st.builds(replace, drawer.faults(), lasting=self._times)
+        self._healed: list[trio.Event] = []
+        self._run: SteppedRun | None = None
+        self._handled = sys.exception()  # by whoever runs the machine
+
+    def run(self, function: Callable[..., Awaitable[T]], *args: object, limit: float = 300.0) -> T:
+        """Call an async function from a rule, while the hosts' programs go on."""
+        self._run = self._run or SteppedRun(self.fabric._supervisor)
+        return self._run.call(partial(function, *args), check_limit(limit))
+
+    async def after_healing(self) -> None:
+        """Called last, once every fault has healed. Override it to require progress."""
+
+    @rule(fault=st.runner().flatmap(lambda self: self._faults))
+    def inflict(self, fault: Fault) -> None:
+        """Begin a fault, which heals by itself as time passes."""
+
+        async def play() -> None:
+            await self.fabric.play([fault])
+            healed.set()
+
+        async def begin() -> None:
+            self.fabric._check(fault)
+            self.fabric._supervisor.start_soon(play, play)
+            await trio.testing.wait_all_tasks_blocked()
+
+        healed = trio.Event()
+        self.run(begin)
+        self._healed.append(healed)
+
+    @rule(seconds=st.runner().flatmap(lambda self: self._times))
+    def wait(self, seconds: float) -> None:
+        self.run(trio.sleep, seconds, limit=seconds + 1)
+
+    def teardown(self) -> None:
+        """A subclass that overrides this must call it."""
+        try:
+            if (failure := sys.exception()) is not self._handled:
+                assert failure is not None
+                failure.add_note(self.fabric._story())
+            elif not (self._run and self._run.is_over):
+                self._finish()
+        finally:
+            if self._run:
+                outcome.capture(self._run.close)  # any failure here would hide the first
+
+    def _finish(self) -> None:
+        try:
+            for healed in self._healed:
+                self.run(healed.wait, limit=float("inf"))
+            self.fabric.heal()
+            self.run(self.after_healing)
+            assert self._run is not None
+            self._run.close()
+        except BaseException as error:
+            error.add_note(self.fabric._story())
+            raise
