@@ -1,12 +1,14 @@
 """What the state machines over two real messengers share."""
 
-import queue
-import threading
+import math
+from contextlib import AsyncExitStack
+from functools import partial
 
-import outcome
 import trio
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine
+
+from messenger.testing._stepping import SteppedRun
 
 KINDS = ["cut", "stall", "reset", "corrupt", "in", "out", "heal"]
 FAULTS = st.sampled_from(KINDS)
@@ -14,38 +16,33 @@ CHECKPOINTS = st.none() | st.integers(0, 12)
 
 
 class SteppedMachine(RuleBasedStateMachine):
-    """trio runs in a thread, in step with the rules. Between them its clock stands still."""
+    """As `FabricMachine`, but with no rules, and with a block that stays open."""
 
     def begin(self, fabric, setting):
         """`setting` is an async context manager, which stays open until `finish`."""
-        self.fabric = fabric
-        self._jobs, self._results = queue.Queue(), queue.Queue()
-        self._thread = threading.Thread(target=self._run_trio, args=[setting], daemon=True)
-        self._thread.start()
-        self.run(trio.sleep, 0.1)
+        self.fabric, self._run = fabric, SteppedRun(fabric._supervisor)
+        self._stack, self._scope = AsyncExitStack(), trio.CancelScope()
+        self.run(self._enter, setting)
 
-    def _run_trio(self, setting):
-        self._results.put(outcome.capture(self.fabric.run, self._serve, setting))
-        self._results.put(outcome.Error(RuntimeError("trio has stopped")))  # for `finish`
+    async def _enter(self, setting):
+        self._stack.enter_context(self._scope)
+        await self._stack.enter_async_context(setting)
+        await trio.sleep(0.1)
 
-    async def _serve(self, setting):
-        with trio.CancelScope() as scope:
-            async with setting:
-                while job := self._jobs.get():
-                    self._results.put(await outcome.acapture(*job))
-                scope.cancel()
+    async def _leave(self):
+        async with self._stack:
+            self._scope.cancel()
 
     def run(self, *job):
-        self._jobs.put(job)
-        return self._results.get().unwrap()
+        return self._run.call(partial(*job), math.inf)
 
     def finish(self, *last_job):
         try:
             self.run(*last_job)
         finally:
-            self._jobs.put(None)
-            self._thread.join()
-        self._results.get().unwrap()
+            if not self._run.is_over:
+                self.run(self._leave)
+            self._run.close()
 
     def inflict(self, card, kind):
         async def inflict():

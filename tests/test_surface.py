@@ -21,8 +21,9 @@ NAMES = {
         current_call idempotent metadata open_client serve""",
     "messenger.dispatch": "Deadlock Dispatcher PeerStatus Policy Sender UnknownPeer message",
     "messenger.metrics": "Collector",
-    "messenger.testing": "Card Fabric Fault Host",
-    "messenger.testing.strategies": "fault_schedules frames messages",
+    "messenger.testing": "Card Fabric Fault Host Stuck check_determinism",
+    "messenger.testing.strategies": "NETWORK_FAULTS fault_schedules frames messages",
+    "messenger.testing.stateful": "FabricMachine",
 }
 PAGES = {
     "messenger": "api.md",
@@ -31,6 +32,7 @@ PAGES = {
     "messenger.metrics": "operating.md",
     "messenger.testing": "testing.md",
     "messenger.testing.strategies": "testing.md",
+    "messenger.testing.stateful": "testing.md",
 }
 MEMBERS = {
     messenger.Messenger: """accept address addresses allocate connect drain incarnation name

@@ -64,14 +64,15 @@ class Disk(MutableMapping[str, bytes]):
             self._durable, self._last_synced = files, number
 
     def _lose_power(self) -> None:
-        files, durable, lost = self._files, self._durable, []
-        for name in files | durable:
-            if files.get(name) != durable.get(name) and self._random.random() < _LOSS:
-                lost.append(name)
-                if name in durable:
-                    files[name] = durable[name]
-                else:
-                    del files[name]
+        files, durable = self._files, self._durable
+        changed = [name for name in files | durable if files.get(name) != durable.get(name)]
+        # To keep them all would test no more than a crash after a sync does.
+        lost = [name for name in changed if self._random.random() < _LOSS] or changed
+        for name in lost:
+            if name in durable:
+                files[name] = durable[name]
+            else:
+                del files[name]
         self._durable, self._crashes = files.copy(), self._crashes + 1
         if lost:
             self._record(f"loses unsynced changes to {', '.join(map(repr, lost))}")

@@ -22,6 +22,7 @@ from ._determinism import step_recorders
 from ._faults import CARD_FAULTS, KINDS, Fault
 from ._host import Host
 from ._nic import changing
+from ._stepping import close_abandoned
 from ._supervisor import Supervisor
 from ._transports import Network
 
@@ -54,6 +55,7 @@ class Fabric:
             raise ConfigError("latency (seconds) and bandwidth (bytes a second) are above 0")
         if not 0 <= jitter < math.inf:
             raise ConfigError(f"jitter is a number of seconds, from 0, not {jitter!r}")
+        close_abandoned()
         self._seed, self._networks = seed, tuple(networks)
         self._network = Network(Random(seed), latency, jitter, bandwidth)
         self._supervisor = Supervisor(seed)

@@ -19,7 +19,7 @@ from .._errors import ConfigError
 from ._faults import CARD_FAULTS, KINDS, Fault, Kind
 
 _STEPS = 50
-_STYLES = ["scattered", *["long"] * 6, *["rolling"] * 5]
+_STYLES = ["scattered", *["long"] * 8, *["rolling"] * 5]
 _WHOLE = ["alone", "from peers"]  # the partitions that cut one host off
 _SHAPES = [*_WHOLE, "split", "bridge", "one way"]
 
@@ -102,8 +102,8 @@ class FaultDrawer:
         host = draw(st.sampled_from(self._hosts))
         fault = self._fault(draw, "partition", host, _WHOLE)
         # The longest of several is seldom short, and yet shrinks to nothing.
-        lasting = max(draw(rough_times(self._seconds * 0.7)) for _ in range(4))
-        return self._timed(fault, draw(rough_times(self._seconds * 0.3)), lasting)
+        lasting = max(draw(rough_times(self._seconds * 0.8)) for _ in range(4))
+        return self._timed(fault, draw(rough_times(self._seconds * 0.2)), lasting)
 
     def _rolling(self, draw: st.DrawFn, count: int) -> list[Fault]:
         """Each begins as the last one ends, on another host."""

@@ -22,7 +22,8 @@ def descendants(task: Task) -> Iterator[Task]:
 
 
 def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    # What is compiled has frames with no globals, and no lines.
+    return str(frame.f_globals.get("__name__", "messenger" if frame.f_lineno is None else ""))
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -26,12 +26,17 @@ T = TypeVar("T")
 _current: trio.lowlevel.RunVar[SteppedRun | None] = trio.lowlevel.RunVar("stepped run", None)
 
 
+def close_abandoned() -> None:
+    """A thread has room for one run, and a machine that is driven by hand may not be torn down."""
+    is_between_calls = trio.lowlevel.in_trio_run() and not trio.lowlevel.in_trio_task()
+    if is_between_calls and (run := _current.get()):
+        outcome.capture(run.close)
+
+
 class SteppedRun:
     """Begins at once, and lasts until `close` or a failure."""
 
     def __init__(self, supervisor: Supervisor) -> None:
-        if trio.lowlevel.in_trio_run() and (abandoned := _current.get()):
-            outcome.capture(abandoned.close)
         self._supervisor = supervisor
         self._ticks: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._job: tuple[Callable[[], Awaitable[Any]], float] | None = None
