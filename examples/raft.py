@@ -85,7 +85,7 @@ class Node:
         self.role, self.commit = "follower", 0
         self.votes, self.next, self.matched = set(), {}, {}
         self.lock = trio.Lock()  # so that nothing acts on a change before it is synced
-        self.timer, self.advanced = trio.CancelScope(), trio.Event()
+        self.timeout, self.advanced = 0, trio.Event()
         for kind, handler in {
             RequestVote: self.on_request_vote,
             Vote: self.on_vote,
@@ -104,7 +104,7 @@ class Node:
 
     async def receive(self, handler, sender, message):
         async with self.lock:
-            if message.term > self.term:
+            if message.term > self.term:  # it is saved with the next vote or entry, if any
                 self.term, self.vote, self.role = message.term, None, "follower"
             if message.term == self.term:
                 await handler(sender.name, message)
@@ -114,19 +114,20 @@ class Node:
     # Elections
 
     def reset_timer(self):
-        self.timer.deadline = trio.current_time() + ELECTION * self.host.random.uniform(1, 2)
+        self.timeout = trio.current_time() + ELECTION * self.host.random.uniform(1, 2)
 
     async def keep_time(self):
+        self.reset_timer()
         while True:
-            was_leader = self.role == "leader"
-            with trio.move_on_after(HEARTBEAT) as self.timer:
-                if not was_leader:
-                    self.reset_timer()
-                await trio.sleep_forever()
+            beat = trio.current_time() + HEARTBEAT  # a candidate may be leading by then
+            is_follower = self.role == "follower"
+            await trio.sleep_until(self.timeout if is_follower else min(self.timeout, beat))
             async with self.lock:
                 if self.role == "leader":
+                    self.reset_timer()
                     await self.replicate()
-                elif not was_leader:
+                elif trio.current_time() >= self.timeout:
+                    self.reset_timer()
                     await self.stand()
 
     async def stand(self):
@@ -153,7 +154,7 @@ class Node:
             self.role = "leader"
             self.next = dict.fromkeys(self.peers, len(self.log))
             self.matched = dict.fromkeys(self.peers, 0)
-            self.timer.cancel()
+            await self.replicate()
 
     # Replication
 
@@ -180,7 +181,7 @@ class Node:
         if self.role != "leader":
             return
         self.next[peer], self.matched[peer] = answer.length, max(self.matched[peer], answer.length)
-        held = sorted([len(self.log), *self.matched.values()])[len(NODES) // 2]
+        held = sorted([len(self.log), *self.matched.values()])[(len(NODES) - 1) // 2]
         # An older entry on a majority may still be overwritten: the paper's figure 8.
         if self.term_at(held) == self.term or self.bug == "commit-by-counting":
             self.advance(held)
@@ -192,7 +193,7 @@ class Node:
             self.advanced.set()
             self.advanced = trio.Event()
 
-    # Clients. Each call returns None unless this node leads, and goes on leading.
+    # Clients. None means that this node does not lead, or that its entry was overwritten.
 
     async def write(self, command):
         """Return the log up to this command, once it is committed."""

@@ -20,5 +20,8 @@ class Observer(Protocol):
     ) -> None:
         """The same for an RPC call or a dispatch message, shown as `name(*args, **named)`."""
 
+    def on_deadline(self, deadline: float) -> None:
+        """A task may wake then, though none sleeps until then."""
+
     def on_handler_error(self, error: BaseException) -> bool:
         """The user's code has raised. True means that this ends the run, and needs no report."""

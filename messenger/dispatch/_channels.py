@@ -88,7 +88,8 @@ class DispatchChannels:
     def call_on_control(self, callback: Callable[[], None] | None) -> None:
         """Call it now and at each change, with no task between. It must `take_control`."""
         self._control.call_on_input(callback)
-        self._control.call_back()
+        if callback:
+            self._control.call_back()
 
     def take_control(self) -> Iterator[Taken | Profile | WaitProbe | None]:
         """All that has come. Raises as `receive_control` does."""

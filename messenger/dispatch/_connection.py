@@ -65,8 +65,9 @@ class SessionConnection:
                     await self._failed.wait()
                 except Exception as error:
                     self._failure = fail(self.channels.connection, error)
+                finally:
+                    self.channels.call_on_control(None)
                 nursery.cancel_scope.cancel()
-        self.channels.call_on_control(None)
         self._finish_writing()
         return self._failure
 

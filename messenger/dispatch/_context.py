@@ -97,6 +97,7 @@ class DispatchContext:
         self.check_running()
         if self._observer:
             self._observer.on_call(f"sends to {name}:", kind.cls.__name__, (), wire[-1])
+            self._observer.on_deadline(deadline)
         return URGENT if kind.urgent else NORMAL, Envelope(parts, size_of(parts), deadline)
 
     def replier(self, name: str, recipient: Recipient) -> Callable[[object], Awaitable[None]]:

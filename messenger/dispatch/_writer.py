@@ -86,6 +86,8 @@ class LaneWriter:
             if not self._channel.try_queue_packed(envelope.parts[0].tobytes()):
                 return False
             self._sent, self._next, self._expected = self._sent + 1, number + 1, number + 1
+            if has_ttl:
+                self._channel.write_now()  # the sender may not yield before its deadline
         except FAILURES:
             return False
         except Exception as error:

@@ -18,6 +18,6 @@ cdef class EventQueue:
     cpdef call_soon(self, callback)
     cdef double _next(self)
     @cython.locals(due=double, now=double, end=double)
-    cdef bint _skip_ahead(self)
+    cdef bint _skip_ahead(self, bint may_have_io)
     cdef _call_while_alone(self)
     cdef _call_due(self)

@@ -54,10 +54,12 @@ class EventQueue:
     def _next(self) -> float:
         return -inf if self._ready else self._heap[0][0] if self._heap else inf
 
-    def _skip_ahead(self) -> bool:
+    def _skip_ahead(self, may_have_io: bool) -> bool:
         """Move the clock as far as trio would, but not past the next event. Say if that is due."""
         due, now = self._next(), self.clock.now()
         end = min(due, self._idle.end())
+        if now < end and may_have_io and self._run_queue.has_io():
+            return False
         while now < end < inf:  # a sum may be rounded down
             self._mock_clock.jump(end - now)
             now = self.clock.now()
@@ -68,7 +70,7 @@ class EventQueue:
         if self._task is None:
             return
         if self._idle.is_known and not timeout:
-            if self._skip_ahead():
+            if self._skip_ahead(True):
                 end_sleep(self._task, self)
         elif self._scope.deadline != (due := self._next()):
             self._scope.deadline = due
@@ -83,11 +85,15 @@ class EventQueue:
                     await Sleep(self._task, self)
 
     def _call_while_alone(self) -> None:
+        may_have_io = True  # only other tasks can have made any ready
         for _ in range(_MAX_ROUNDS):
             self._call_due()
-            if not self._run_queue.is_empty() or self._next() >= self._idle.end():
+            if self._next() >= self._idle.end() or not self._run_queue.is_empty():
                 return
-            self._skip_ahead()
+            if self._next() > self.clock.now():
+                if not self._skip_ahead(may_have_io):
+                    return
+                may_have_io = False
 
     def _call_due(self) -> None:
         heap, ready, now = self._heap, self._ready, self.clock.now()

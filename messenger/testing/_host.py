@@ -157,9 +157,12 @@ class Host:
                 await self._loop.wait_if_paused()
                 if not boot.is_over:
                     await program(self)
-            except* Exception as group:
+            except* trio.Cancelled:
+                raise
+            except* BaseException as group:
                 # After a crash, cleanup meets errors that a real process would not live to see.
-                if error := first_assertion(group) if boot.is_over else group:
+                is_moot = boot.is_over and isinstance(group, Exception)
+                if error := first_assertion(group) if is_moot else group:
                     self._supervisor.fail(error)
             finally:
                 boot.scopes.pop(scope).set()

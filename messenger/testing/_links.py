@@ -139,11 +139,12 @@ class SimulatedLink:
 
     def vanish(self) -> None:
         """Its host has crashed, so the peer hears nothing until it next sends, or sends again."""
-        # TCP's acknowledgements are lost with the packets that would have carried them.
-        is_unacknowledged = bool(self._transit or self.peer._transit)
+        # TCP's acknowledgements are lost with the packets that would have carried them, and a
+        # sender probes a window that is full.
+        is_repeated = bool(self._transit or self.peer._transit) or self._held > _CAPACITY // 2
         self.fail(_RESET)
         self.peer._transit.clear()
-        if is_unacknowledged and not self.mtu:
+        if is_repeated and not self.mtu:
             self.peer._expect_reset(self._clock.now())
 
     def _check(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -84,6 +85,10 @@ class TraceObserver:
     ) -> None:
         shown = ", ".join([*map(brief, args), *[f"{key}={brief(named[key])}" for key in named]])
         self._recorder.add(self._name, f"{text} {name}({shown})" if name else f"{text} {shown}")
+
+    def on_deadline(self, deadline: float) -> None:
+        if self._recorder.busy_until < deadline < math.inf:
+            self._recorder.busy_until = deadline
 
     def on_handler_error(self, error: BaseException) -> bool:
         if assertion := first_assertion(error):

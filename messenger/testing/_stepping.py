@@ -7,8 +7,9 @@ still, and plain code may touch hosts and messengers.
 from __future__ import annotations
 
 import math
+import signal
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -30,7 +31,8 @@ def close_abandoned() -> None:
     """A thread has room for one run, and a machine that is driven by hand may not be torn down."""
     is_between_calls = trio.lowlevel.in_trio_run() and not trio.lowlevel.in_trio_task()
     if is_between_calls and (run := _current.get()):
-        outcome.capture(run.close)
+        with suppress(Exception):
+            run.close()
 
 
 class SteppedRun:
@@ -43,6 +45,7 @@ class SteppedRun:
         self._result: outcome.Outcome[Any] | None = None
         self._end: outcome.Outcome[None] | None = None
         self._is_closing = self.is_over = False
+        ordinary = signal.getsignal(signal.SIGINT)
         with ExitStack() as stack:
             stack.enter_context(seeded_scheduling(supervisor.seed))
             trio.lowlevel.start_guest_run(
@@ -55,26 +58,35 @@ class SteppedRun:
             )
             self._stack = stack.pop_all()
         _current.set(self)
+        # trio's handler would hold Ctrl-C back until the next call.
+        self._handlers = signal.getsignal(signal.SIGINT), ordinary
+        self._use_handler(ordinary)
 
     def call(self, function: Callable[[], Awaitable[T]], limit: float) -> T:
         """Raises the function's exception, or one that ends the run."""
         if self.is_over:
             raise ClosedError("the run has ended")
         self._job, self._result = (function, limit), None
-        while not self.is_over and (self._result is None or self._supervisor.has_failed):
-            self._ticks.get()()
-        self._raise_end()
+        self._run_until(lambda: self._result is not None and not self._supervisor.has_failed)
         assert self._result is not None
         value: T = self._result.unwrap()
         return value
 
     def close(self) -> None:
         self._is_closing = True
-        while not self.is_over:
-            self._ticks.get()()
-        self._raise_end()
+        self._run_until(lambda: False)
 
-    def _raise_end(self) -> None:
+    def _use_handler(self, handler: Any) -> None:
+        if self._handlers[0] is not self._handlers[1] and not self.is_over:
+            signal.signal(signal.SIGINT, handler)
+
+    def _run_until(self, is_done: Callable[[], bool]) -> None:
+        self._use_handler(self._handlers[0])
+        try:
+            while not (self.is_over or is_done()):
+                self._ticks.get()()
+        finally:
+            self._use_handler(self._handlers[1])
         end, self._end = self._end, None
         if end is not None:
             end.unwrap()

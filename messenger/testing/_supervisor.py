@@ -75,11 +75,10 @@ class Supervisor:
         """As trio's main task. With `is_strict`, a livelock is declared sooner."""
         self._root, self._scope = trio.lowlevel.current_task(), trio.CancelScope()
         self._timeout, self._failure = trio.CancelScope(), None
-        self.recorder.now = trio_clock().now
+        self.recorder.now, self.recorder.busy_until = trio_clock().now, 0.0
         self.set_limit(limit)
-        trio.lowlevel.add_instrument(
-            Watchdog(self._messengers, self._on_stuck, has_limit=is_strict)
-        )
+        watchdog = Watchdog(self._messengers, self.recorder, self._on_stuck, has_limit=is_strict)
+        trio.lowlevel.add_instrument(watchdog)
         trio.lowlevel.spawn_system_task(self._keep_time)
         try:
             async with open_background() as self._nursery:

@@ -41,6 +41,8 @@ class Recorder:
         self.trace, self.copy = Trace(), copy_to.get()
         self.is_muted = False
         self.now: Callable[[], float] = time_if_running
+        self.busy_until = 0.0
+        """When the last message was sent or handled, or will expire."""
         self._count = 0
         self._events: deque[tuple[int, str]] = deque(maxlen=_EARLIER_EVENTS)
         self._faults: deque[tuple[int, str]] = deque(maxlen=_EARLIER_FAULTS)
@@ -48,9 +50,11 @@ class Recorder:
     def add(self, who: str, text: str, also: deque[tuple[int, str]] | None = None) -> None:
         if self.is_muted:
             return
-        self.trace.append(line := format_line(self.now(), who, text))
+        self.trace.append(line := format_line(now := self.now(), who, text))
         if also is not None:
             also.append((self._count, line))
+        elif now > self.busy_until:
+            self.busy_until = now
         if self.copy is not None:
             self.copy.append(line)
         self._count += 1

@@ -7,14 +7,16 @@ the user's tasks: no deadline of theirs, no thread or real I/O, no traffic, and 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+import threading
+from collections.abc import Callable, Collection, Iterator
 
 import trio
 from trio.lowlevel import Task
 
 from .._api.layer import Messenger, count_bytes, longest_wait
 from .._runtime.trio_internals import count_steps, scopes_around, trio_clock
-from ._stacks import descendants, is_background
+from ._stacks import descendants, is_background, place_of
+from ._trace import Recorder
 
 _PASSES = 1000  # at one instant, before it looks closer
 _MAX_STEPS, _MAX_STEPS_WITH_LIMIT = 2_000_000, 200_000  # at one instant
@@ -27,9 +29,15 @@ class Watchdog(trio.abc.Instrument):
     """Watches the current task and all under it. It calls `on_stuck` with what it has found."""
 
     def __init__(
-        self, messengers: Collection[Messenger], on_stuck: Callable[[str], None], *, has_limit: bool
+        self,
+        messengers: Collection[Messenger],
+        recorder: Recorder,
+        on_stuck: Callable[[str], None],
+        *,
+        has_limit: bool,
     ) -> None:
-        self._messengers, self._on_stuck = messengers, on_stuck
+        self._messengers, self._recorder, self._on_stuck = messengers, recorder, on_stuck
+        self._threads = set(threading.enumerate())
         self._max_steps = _MAX_STEPS_WITH_LIMIT if has_limit else _MAX_STEPS
         self._root, self._clock = trio.lowlevel.current_task(), trio_clock()
         self._now = self._quiet_since = 0.0
@@ -66,7 +74,7 @@ class Watchdog(trio.abc.Instrument):
         patience = max(map(longest_wait, self._messengers), default=0) + _MARGIN
         if not state or state != self._state or abs(total - self._bytes) > _TRICKLE:
             self._state, self._bytes, self._quiet_since = state, total, self._now
-        elif is_final or self._now - self._quiet_since > patience:
+        elif is_final or self._now - max(self._quiet_since, self._recorder.busy_until) > patience:
             self._report("a deadlock: every task waits, and nothing is left to wake one")
 
     def _waiting_tasks(self) -> set[object] | None:
@@ -74,8 +82,10 @@ class Watchdog(trio.abc.Instrument):
         io = trio.lowlevel.current_statistics().io_statistics
         if io.tasks_waiting_read + io.tasks_waiting_write > 1:  # trio itself has one
             return None
+        if set(threading.enumerate()) - self._threads:
+            return None
         state: set[object] = set()
-        for task in descendants(self._root):
+        for task in self._tasks():
             if _waits_for_thread(task):
                 return None
             if not is_background(task):
@@ -83,6 +93,14 @@ class Watchdog(trio.abc.Instrument):
                     return None
                 state.add(steps)
         return state
+
+    def _tasks(self) -> Iterator[Task]:
+        yield from descendants(self._root)
+        root = trio.lowlevel.current_root_task()
+        assert root is not None
+        for task in (each for nursery in root.child_nurseries for each in nursery.child_tasks):
+            if task is not self._root and place_of(task):  # a system task of the user's
+                yield from descendants(task)
 
     def _report(self, finding: str) -> None:
         self._passes = self._steps = 0

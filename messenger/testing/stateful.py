@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-import outcome
 import trio
 import trio.testing
 from hypothesis import strategies as st
@@ -88,7 +88,8 @@ class FabricMachine(RuleBasedStateMachine):
                 self._finish()
         finally:
             if self._run:
-                outcome.capture(self._run.close)  # any failure here would hide the first
+                with suppress(Exception):  # it would hide the first
+                    self._run.close()
 
     def _finish(self) -> None:
         try:

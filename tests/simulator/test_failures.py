@@ -1,7 +1,9 @@
 """Nothing is swallowed, and no run hangs."""
 
 import math
+import socket
 import threading
+from dataclasses import dataclass
 
 import pytest
 import trio
@@ -9,6 +11,7 @@ import trio.testing
 
 import messenger
 from messenger import rpc
+from messenger.dispatch import message
 from messenger.testing import Fabric, Fault, Stuck
 
 from ..support import MIB, connected, transfer
@@ -224,8 +227,47 @@ async def a_slow_transfer(fabric):
         await transfer(link.x, link.y, [bytes(8 * MIB)])
 
 
+async def a_long_ttl(fabric):
+    @message(2, ttl=900)
+    @dataclass
+    class Patient:
+        pass
+
+    async with dispatchers(fabric, "ab") as all_:
+        fabric.partition(["a"], ["b"])
+        await all_["a"].send("b", Patient())
+        await all_["a"].flush("b")
+
+
+async def a_slow_conversation(fabric):
+    async def on_note(sender, note):
+        await sender.reply(Note(note.text - 1)) if note.text else done.set()
+
+    done, fabric._network.latency = trio.Event(), 0.8
+    async with dispatchers(fabric, "ab") as all_:
+        for each in all_.values():
+            each.handler(Note)(on_note)
+        await all_["a"].send("b", Note(900))
+        await done.wait()
+
+
+async def a_system_task(fabric):
+    async def wake():
+        await trio.sleep(701)
+        done.set()
+
+    done = trio.Event()
+    trio.lowlevel.spawn_system_task(wake)
+    async with connected(fabric):
+        await done.wait()
+
+
 @pytest.mark.parametrize(
-    "main", [a_distant_deadline, a_distant_fault, a_long_timeout, a_slow_transfer]
+    "main",
+    [
+        *(a_distant_deadline, a_distant_fault, a_long_timeout, a_slow_transfer),
+        *(a_long_ttl, a_slow_conversation, a_system_task),
+    ],
 )
 def test_a_long_wait_that_will_end_is_no_deadlock(main):
     fabric = Fabric(networks=["tcp"])
@@ -233,7 +275,8 @@ def test_a_long_wait_that_will_end_is_no_deadlock(main):
     assert float(fabric.trace[-1].split()[0]) > 700
 
 
-def test_nor_is_a_wait_for_a_thread():
+@pytest.mark.parametrize("is_trio_s", [True, False])
+def test_nor_is_a_wait_for_a_thread(is_trio_s):
     class Count(trio.abc.Instrument):
         def before_io_wait(self, timeout):
             passes.append(None)
@@ -242,7 +285,12 @@ def test_nor_is_a_wait_for_a_thread():
 
     async def main():
         trio.lowlevel.add_instrument(Count())
-        return await trio.to_thread.run_sync(enough.wait)
+        if is_trio_s:
+            return await trio.to_thread.run_sync(enough.wait)
+        token, done = trio.lowlevel.current_trio_token(), trio.Event()
+        threading.Thread(target=lambda: enough.wait() and token.run_sync_soon(done.set)).start()
+        await done.wait()
+        return True
 
     passes, enough = [], threading.Event()
     assert Fabric().run(main)
@@ -263,3 +311,37 @@ def test_links_work_under_other_clocks(clock):
 
     fabric = Fabric()
     trio.run(main, clock=clock())
+
+
+def test_the_clock_waits_for_real_input_that_is_ready():
+    async def main():
+        async with connected(fabric) as link:
+            for _ in range(20):
+                await link.x.send("so that the simulator has work to do")
+                began, done = trio.current_time(), trio.Event()
+                await trio.lowlevel.wait_readable(ours)
+                trio.lowlevel.current_trio_token().run_sync_soon(done.set)
+                await done.wait()
+                assert trio.current_time() == began
+                await link.y.receive()
+
+    fabric, (ours, theirs) = Fabric(), socket.socketpair()
+    with ours, theirs:
+        theirs.send(b"ready")
+        fabric.run(main)
+
+
+@pytest.mark.parametrize("kind", [pytest.fail.Exception, KeyboardInterrupt])
+def test_any_exception_of_a_program_ends_the_run_though_another_host_is_paused(kind):
+    async def program(host):
+        await trio.sleep(1)
+        fabric.host("b").pause()
+        await trio.sleep(1)
+        raise kind("mine")
+
+    fabric = Fabric()
+    fabric.host("a").start(program)
+    fabric.host("b").start(echo)
+    with pytest.raises(kind, match="mine"):
+        fabric.run(trio.sleep, 100)
+    assert fabric.trace[-1].split()[0] == "2.000000"

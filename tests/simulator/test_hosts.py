@@ -158,6 +158,20 @@ async def test_a_peer_whose_packets_a_crash_lost_soon_hears_of_it(fabric, delay)
             await channel.receive()
 
 
+@simulated(networks=["tcp"])
+async def test_so_does_one_that_has_filled_its_buffer(fabric, monkeypatch):
+    monkeypatch.setattr("messenger.testing._links._CAPACITY", 10_000)
+    (host := fabric.host("b")).start(echo)
+    async with fabric.host("a").open_messenger("a") as m:
+        channel = await dial(m, "b")
+        host.pause()
+        await channel.send(bytes(50_000))
+        await trio.sleep(0.5)
+        host.restart()
+        with trio.fail_after(2), pytest.raises(messenger.PeerRestarted):
+            await channel.receive()
+
+
 @simulated
 async def test_cleanup_after_a_crash_reaches_neither_peer_nor_disk(fabric):
     async def program(host):

@@ -1,5 +1,7 @@
 """Fault schedules, and the base class for state machines."""
 
+import signal
+
 import pytest
 import trio
 from hypothesis import Phase, find, given, settings
@@ -176,3 +178,12 @@ def test_a_program_s_exception_is_raised_in_the_rule_that_runs():
         machine.wait(2)
     machine.teardown()
     assert not trio.lowlevel.in_trio_run()
+
+
+def test_ctrl_c_stops_a_rule_at_once():
+    machine = Counter()
+    machine.wait(1)
+    with pytest.raises(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    machine.teardown()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
