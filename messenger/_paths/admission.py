@@ -41,7 +41,7 @@ async def check_admitted(runtime: Runtime, handshake: LinkHandshake) -> None:
             return
     except Exception as error:  # its text is the program's own business, so the peer is not told
         if runtime.observer:
-            runtime.observer.on_handler_error(error)
+            runtime.observer.on_handler_error(f"fails to admit {peer.name}:", error)
         level = runtime.repeats.level(("admit", peer.name))
         log.log(level, "%s: admit raised for %r", runtime.name, peer.name, exc_info=True)
     proof = "" if peer.verified else ", whose name no certificate proves"

@@ -23,5 +23,5 @@ class Observer(Protocol):
     def on_deadline(self, deadline: float) -> None:
         """A task may wake then, though none sleeps until then."""
 
-    def on_handler_error(self, error: BaseException) -> bool:
+    def on_handler_error(self, text: str, error: BaseException) -> bool:
         """The user's code has raised. True means that this ends the run, and needs no report."""

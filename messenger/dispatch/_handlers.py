@@ -114,7 +114,7 @@ class Handlers:
                 self._log_failure(callback, failure)
 
     def _failures(self, group: Exception) -> Iterator[Exception]:
-        if not (self._observer and self._observer.on_handler_error(group)):
+        if not (self._observer and self._observer.on_handler_error("has a handler fail:", group)):
             yield from _leaves(group)
 
     def _log_failure(self, function: Callable[..., object], error: Exception) -> None:

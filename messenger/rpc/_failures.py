@@ -42,8 +42,7 @@ class FailureReporter:
         """`call` is None if the handler was never reached."""
         if observer := job.channel.observer:
             text = f"fails {job.served.name} for {job.queue.connection.peer.name}:"
-            observer.on_call(text, type(error).__name__, (_text_of(error),), {})
-            observer.on_handler_error(error)
+            observer.on_handler_error(text, error)
         # If several of a handler's tasks failed on purpose, the first speaks for them.
         while isinstance(error, BaseExceptionGroup) and (
             len(error.exceptions) == 1

@@ -96,6 +96,9 @@ class StreamTask:
             self._open, self._outcome = None, error
             self._left.set()
 
+    def is_running(self) -> bool:
+        return self._has_begun and not (self._ended.is_set() or self._scope.cancel_called)
+
     def cancel(self) -> None:
         self._open = None
         self._scope.cancel()
@@ -161,8 +164,10 @@ class TypedStream:
         self._task = task
 
     def __del__(self) -> None:
-        with suppress(trio.RunFinishedError):
-            self._task.token.run_sync_soon(self._task.cancel)
+        # Only if it must, since the collector's timing would keep a seed from repeating a run.
+        if self._task.is_running():
+            with suppress(trio.RunFinishedError):
+                self._task.token.run_sync_soon(self._task.cancel)
 
     def __aiter__(self) -> Self:
         return self

@@ -117,15 +117,18 @@ class Fabric:
         if len(names) < 2:
             raise ConfigError('partition takes two groups or more, as in (["a"], ["b", "c"])')
         for name, count in Counter(name for group in names for name in group).items():
-            if name not in self._hosts:
-                known = ", ".join(self._hosts) or "none. Make it with fabric.host"
-                raise ConfigError(f"{name!r} is not the name of a host. This fabric has {known}.")
+            self._check_name(name)
             if count > 1:
                 raise ConfigError(f"{name!r} is named twice. A host is on one side of a partition.")
         sides = [[self._hosts[name] for name in group] for group in names]
         ways = [(a, b) for first, second in combinations(sides, 2) for a in first for b in second]
         text = (" -/-> " if one_way else " | ").join(", ".join(group) for group in names)
         return _Partition(text, ways if one_way else ways + [(b, a) for a, b in ways])
+
+    def _check_name(self, name: str) -> None:
+        if name not in self._hosts:
+            known = ", ".join(self._hosts) or "none"
+            raise ConfigError(f"{name!r} is not a host (there are: {known}). Use fabric.host.")
 
     def _apply(self, partition: _Partition) -> None:
         self._recorder.add_fault("partition", partition.text)
@@ -168,11 +171,11 @@ class Fabric:
     def _check(self, fault: Fault) -> None:
         if fault.kind not in KINDS:
             raise ConfigError(f"{fault} is none of: {', '.join(KINDS)}")
-        if fault.host not in self._hosts or not 0 <= fault.card < len(self._networks):
-            raise ConfigError(
-                f"{fault} names a host or card that this fabric lacks. Make the hosts first, "
-                f"and give the strategy cards={len(self._networks)}."
-            )
+        self._check_name(fault.host)
+        if not 0 <= fault.card < (cards := len(self._networks)):
+            raise ConfigError(f"{fault} names a card that this fabric lacks. Say cards={cards}.")
+        if isinstance(fault.beside, str) or isinstance(fault.apart_from, str):
+            raise ConfigError(f'{fault} needs its other hosts in a tuple, such as ("b",)')
         if not (fault.at >= 0 and fault.lasting >= 0):
             raise ConfigError(f"{fault} needs times that are seconds, from 0")
         if fault.kind == "partition":

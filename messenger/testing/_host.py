@@ -200,6 +200,7 @@ class Host:
             return
         self._record("crashes")
         self._boot.is_over, self._former, self._booted = True, self._boot, trio.Event()
+        self._supervisor.down.add(self.name)
         self._set_power(False)
         self._platform.lose_power()
         self.disk._lose_power()
@@ -213,6 +214,7 @@ class Host:
             return
         self._record("boots")
         self._boot, self._platform = _Boot(), self._new_platform()
+        self._supervisor.down.remove(self.name)
         self._set_power(True)
         self._booted.set()
         for program in self._programs:

@@ -11,6 +11,7 @@ from typing import Any
 import msgpack
 
 from .._bytes import crc32c
+from ..protocols.errors import MessengerError
 from ._trace import Recorder
 
 _SHORT = 24  # bytes that are shown as they are
@@ -53,6 +54,13 @@ def brief(value: object) -> str:
     return repr(value) if type(value) in _SCALARS else _repr(value)
 
 
+def unwrap(error: BaseException) -> BaseException:
+    """Take an exception out of the groups in which it is alone."""
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    return error
+
+
 def first_assertion(error: BaseException) -> AssertionError | None:
     if isinstance(error, BaseExceptionGroup):
         return next(filter(None, map(first_assertion, error.exceptions)), None)
@@ -90,7 +98,11 @@ class TraceObserver:
         if self._recorder.busy_until < deadline < math.inf:
             self._recorder.busy_until = deadline
 
-    def on_handler_error(self, error: BaseException) -> bool:
+    def on_handler_error(self, text: str, error: BaseException) -> bool:
+        # An `rpc.Error` is an answer like any other.
+        is_ours = isinstance(error := unwrap(error), MessengerError)
+        add = self._recorder.add if is_ours else self._recorder.add_event
+        add(self._name, f"{text} {brief(error)}")
         if assertion := first_assertion(error):
             self._on_assertion(assertion)
         return assertion is not None

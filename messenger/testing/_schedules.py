@@ -54,12 +54,12 @@ class FaultDrawer:
         self._of_cards = [kind for kind in kinds if kind in CARD_FAULTS]
 
     def faults(self) -> st.SearchStrategy[Fault]:
-        """With no times yet. One of a whole host and one of a card are equally likely."""
-        groups = [st.sampled_from(each) for each in (self._of_cards, self._of_hosts) if each]
+        """With no times yet."""
+        kinds = st.sampled_from(self._of_cards + self._of_hosts * 3)  # cards have many kinds
 
         @st.composite
         def fault(draw: st.DrawFn) -> Fault:
-            return self._fault(draw, draw(st.one_of(groups)), draw(st.sampled_from(self._hosts)))
+            return self._fault(draw, draw(kinds), draw(st.sampled_from(self._hosts)))
 
         return fault()
 

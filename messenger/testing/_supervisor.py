@@ -15,7 +15,7 @@ from .._errors import ConfigError
 from .._runtime.trio_internals import scopes_around, trio_clock
 from ..protocols.errors import MessengerError
 from ._loop import Loop
-from ._observer import brief
+from ._observer import brief, unwrap
 from ._stacks import descendants, describe
 from ._trace import Recorder, time_if_running
 from ._watchdog import Watchdog
@@ -23,6 +23,7 @@ from ._watchdog import Watchdog
 T = TypeVar("T")
 Job = Callable[[], Awaitable[None]]
 _CLEANUP_TIME = 60.0
+_NEEDS_RUN = "a host's programs need fabric.run. Use it in place of trio.run."
 
 
 @final
@@ -37,6 +38,8 @@ class Supervisor:
         self.seed, self.recorder = seed, Recorder()
         self._hosts: dict[str, tuple[Loop, Callable[[], None]]] = {}
         self._messengers: dict[Messenger, None] = {}
+        self.down: set[str] = set()
+        """The hosts that have crashed, and not booted."""
         self._pending: list[tuple[Job, object]] = []
         self._nursery: trio.Nursery | None = None
         self._failure: BaseException | None = None
@@ -54,6 +57,8 @@ class Supervisor:
 
     @contextmanager
     def watching(self, messenger: Messenger) -> Iterator[None]:
+        if self._pending:
+            raise ConfigError(_NEEDS_RUN)
         self._messengers[messenger] = None
         try:
             yield
@@ -65,7 +70,7 @@ class Supervisor:
         if self._nursery is not None:
             self._nursery.start_soon(job, name=name)
         elif trio.lowlevel.in_trio_run():
-            raise ConfigError("a host's programs need fabric.run. Use it in place of trio.run.")
+            raise ConfigError(_NEEDS_RUN)
         else:
             self._pending.append((job, name))
 
@@ -123,9 +128,7 @@ class Supervisor:
 
     def fail(self, error: BaseException) -> None:
         """End the run with this exception, unless it has one already."""
-        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-            error = error.exceptions[0]
-        self._note_failure(error)
+        self._note_failure(unwrap(error))
         assert self._nursery is not None
         self._scope.cancel()
         self._nursery.cancel_scope.cancel()
@@ -151,7 +154,8 @@ class Supervisor:
             self._break_shields()
         elif self.is_running:
             stacks = describe(self._root, self._whose)
-            self.fail(Stuck(f"at {trio.current_time():g} s the run is {finding}\n{stacks}"))
+            down = "".join(f"\nHost {name} is down." for name in sorted(self.down))
+            self.fail(Stuck(f"at {trio.current_time():g} s the run is {finding}{down}\n{stacks}"))
 
     def _break_shields(self) -> None:
         """Cleanup that never ends would hide the failure."""

@@ -43,7 +43,7 @@ class Recorder:
         self.now: Callable[[], float] = time_if_running
         self.busy_until = 0.0
         """When the last message was sent or handled, or will expire."""
-        self._count = 0
+        self.count = 0
         self._events: deque[tuple[int, str]] = deque(maxlen=_EARLIER_EVENTS)
         self._faults: deque[tuple[int, str]] = deque(maxlen=_EARLIER_FAULTS)
 
@@ -52,14 +52,14 @@ class Recorder:
             return
         self.trace.append(line := format_line(now := self.now(), who, text))
         if also is not None:
-            also.append((self._count, line))
+            also.append((self.count, line))
         elif now > self.busy_until:
             self.busy_until = now
         if self.copy is not None:
             self.copy.append(line)
-        self._count += 1
+        self.count += 1
         if len(self.trace) > 2 * _KEPT:
-            self.trace[:-_KEPT] = [_gap(self._count - _KEPT)]
+            self.trace[:-_KEPT] = [_gap(self.count - _KEPT)]
 
     def add_event(self, who: str, text: str) -> None:
         self.add(who, text, self._events)
@@ -70,9 +70,9 @@ class Recorder:
     def timeline(self) -> str:
         """The last lines, after the faults and events that came before them."""
         recent = self.trace[-_RECENT:]
-        lines = dict([*self._events, *self._faults, *enumerate(recent, self._count - len(recent))])
+        lines = dict([*self._events, *self._faults, *enumerate(recent, self.count - len(recent))])
         text = "\n".join(lines[number] for number in sorted(lines))
-        if left_out := self._count - len(lines):
+        if left_out := self.count - len(lines):
             return f"{text}\n{left_out} earlier lines are only in fabric.trace."
         return text
 

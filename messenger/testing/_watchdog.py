@@ -15,7 +15,7 @@ from trio.lowlevel import Task
 
 from .._api.layer import Messenger, count_bytes, longest_wait
 from .._runtime.trio_internals import count_steps, scopes_around, trio_clock
-from ._stacks import descendants, is_background, place_of
+from ._stacks import descendants, frames_of, is_background, place_of
 from ._trace import Recorder
 
 _PASSES = 1000  # at one instant, before it looks closer
@@ -42,7 +42,7 @@ class Watchdog(trio.abc.Instrument):
         self._root, self._clock = trio.lowlevel.current_task(), trio_clock()
         self._now = self._quiet_since = 0.0
         self._next_look = _INTERVAL
-        self._passes = self._steps = self._bytes = 0
+        self._passes = self._steps = self._lines = self._bytes = 0
         self._state: object = None
 
     def before_io_wait(self, timeout: float) -> None:
@@ -52,16 +52,18 @@ class Watchdog(trio.abc.Instrument):
                 self._next_look = now + _INTERVAL
                 self._check_quiet()
         elif self._passes < _PASSES:
-            self._passes += 1
+            self._passes, self._lines = self._passes + 1, self._recorder.count
         else:
             self._check_instant()
 
     def _check_instant(self) -> None:
         """The clock stands still: because tasks keep running, or because nothing is to come."""
         statistics = trio.lowlevel.current_statistics()
-        self._steps += statistics.tasks_runnable
+        # One step may handle dozens of the messages that a daemon sends to itself.
+        self._steps += statistics.tasks_runnable + (self._recorder.count - self._lines) // 4
+        self._lines = self._recorder.count
         if self._steps > self._max_steps:
-            self._report(f"a livelock: tasks have run {self._max_steps:,} times in no time")
+            self._report("a livelock: tasks keep running, and no time passes")
         elif not statistics.tasks_runnable:
             self._passes = 0
             if statistics.seconds_to_next_deadline == math.inf and self._waiting_tasks():
@@ -109,7 +111,7 @@ class Watchdog(trio.abc.Instrument):
 
 
 def _waits_for_thread(task: Task) -> bool:
-    return any(f.f_code.co_name == "to_thread_run_sync" for f, _ in task.iter_await_frames())
+    return any(f.f_code.co_name == "to_thread_run_sync" for f, _ in frames_of(task))
 
 
 def _has_deadline(task: Task) -> bool:

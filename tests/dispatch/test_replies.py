@@ -120,6 +120,19 @@ async def test_what_cannot_leave_in_time_is_dropped(fabric, outage, timeout):
 
 
 @simulated
+async def test_a_message_that_can_leave_does_not_wait_for_its_sender_to_yield(fabric):
+    async with open_cluster(fabric) as cluster:
+        a, b = await cluster.start("a"), await cluster.start("b")
+        await ask(a, b)
+        await trio.sleep(0.1)
+        await a.send("b", Note(1))
+        await a.send("b", Brief(2))
+        trio.lowlevel.current_clock().jump(5)  # as a long computation would
+        await trio.testing.wait_all_tasks_blocked()
+        assert b.notes("a") == [0, 1, 2]  # so they left before it
+
+
+@simulated
 async def test_flush_does_not_wait_out_an_outage_for_what_has_expired(fabric):
     async with open_cluster(fabric) as cluster:
         a, b = await cluster.start("a"), await cluster.start("b")

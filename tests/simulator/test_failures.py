@@ -15,7 +15,7 @@ from messenger.dispatch import message
 from messenger.testing import Fabric, Fault, Stuck
 
 from ..support import MIB, connected, transfer
-from .rig import Note, answers, dial, dispatchers, echo
+from .rig import Note, answers, dial, dispatchers, echo, said
 
 
 def plain(*_):
@@ -114,7 +114,8 @@ def test_other_exceptions_of_handlers_go_where_they_would_on_a_real_host(caplog)
     for main in note_to("b", lambda *_: wrong()), call_of(wrong):
         fabric = Fabric()
         fabric.run(main, fabric)
-    assert "KeyError" in caplog.text and "b fails wrong for a: KeyError" in str(fabric.trace)
+        assert [line for line in said(fabric) if line.endswith(": KeyError('mine')")]
+    assert "KeyError" in caplog.text
 
 
 def stuck(fabric, main, **options):
@@ -251,6 +252,13 @@ async def a_slow_conversation(fabric):
         await done.wait()
 
 
+async def a_slow_handler(fabric):
+    async def work():
+        await trio.sleep(700)
+
+    await call_of(work)(fabric)
+
+
 async def a_system_task(fabric):
     async def wake():
         await trio.sleep(701)
@@ -266,7 +274,7 @@ async def a_system_task(fabric):
     "main",
     [
         *(a_distant_deadline, a_distant_fault, a_long_timeout, a_slow_transfer),
-        *(a_long_ttl, a_slow_conversation, a_system_task),
+        *(a_long_ttl, a_slow_conversation, a_slow_handler, a_system_task),
     ],
 )
 def test_a_long_wait_that_will_end_is_no_deadlock(main):
@@ -345,3 +353,28 @@ def test_any_exception_of_a_program_ends_the_run_though_another_host_is_paused(k
     with pytest.raises(kind, match="mine"):
         fabric.run(trio.sleep, 100)
     assert fabric.trace[-1].split()[0] == "2.000000"
+
+
+def test_a_deadlock_shows_the_rpc_handler_that_waits():
+    async def guilty():
+        await trio.Event().wait()
+
+    fabric = Fabric()
+    assert "in guilty\n" in stuck(fabric, lambda: call_of(guilty)(fabric))
+
+
+def test_a_daemon_that_keeps_sending_to_itself_is_soon_stopped(monkeypatch):
+    async def again(sender, note):
+        await sender.reply(note)
+
+    monkeypatch.setattr("messenger.testing._watchdog._MAX_STEPS", 5000)
+    fabric = Fabric()
+    assert "a livelock" in stuck(fabric, lambda: note_to("a", again)(fabric))
+    assert len(fabric.trace) < 100_000
+
+
+def test_a_host_that_is_down_is_named():
+    fabric = Fabric()
+    fabric.host("b").crash()
+    text = stuck(fabric, lambda: echo(fabric.host("b")))
+    assert "Host b is down." in text and "waits in Host.open_messenger" in text

@@ -379,3 +379,10 @@ def test_each_host_has_chance_of_its_own_from_the_seed():
         return Fabric(seed).host(name).random.random()
 
     assert draw(1, "a") == draw(1, "a") not in (draw(2, "a"), draw(1, "b"))
+
+
+def test_a_program_is_not_silently_left_out_of_trio_s_own_run():
+    fabric = Fabric()
+    fabric.host("a").start(echo)
+    with pytest.raises(messenger.ConfigError, match=r"fabric\.run"):
+        trio.run(echo, fabric.host("b"))

@@ -125,6 +125,7 @@ def test_a_wrong_partition_is_refused(groups, complaint):
         Fault(1, "cut", "a", card=3),
         Fault(1, "pause", "a", lasting=-1),
         Fault(1, "partition", "a", apart_from=("z",)),
+        Fault(1, "partition", "a", beside="b"),
     ],
     ids=repr,
 )

@@ -20,7 +20,7 @@ def in_turn(kind, hosts, at, lasting):
 
 
 BUGS = {
-    "stale-read": (in_turn("partition", "ab", 1.5, 1.5), "read . of . entries"),
+    "stale-read": (in_turn("partition", "abc", 2, 2), "read . of . entries"),
     "unsynced-vote": ([Fault(0.35, "crash", host, lasting=0) for host in "abc"], "both lead term"),
     "commit-by-counting": (in_turn("partition", "abab", 0.4, 0.8), "has committed .* in place of"),
 }

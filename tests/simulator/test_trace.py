@@ -5,6 +5,8 @@ import random
 import subprocess
 import sys
 import time
+from collections.abc import AsyncIterator
+from typing import Protocol
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ import trio
 import messenger
 from messenger import rpc
 from messenger._bytes import crc32c
+from messenger._runtime.tasks import open_background
 from messenger.testing import Fabric, Fault, _trace, check_determinism
 
 from ..support import KIB, connected, simulated
@@ -201,3 +204,24 @@ def test_earlier_runs_in_the_process_change_nothing():
         return fabric.run(main)
 
     assert run() == run()
+
+
+def test_the_collector_s_timing_changes_nothing_for_a_stream_that_has_ended():
+    class Numbers(Protocol):
+        def count(self) -> AsyncIterator[int]: ...
+
+    class Counting:
+        async def count(self):
+            yield 1
+
+    async def main():
+        async with connected(fabric) as link, open_background() as nursery:
+            await nursery.start(rpc.serve, link.ba, rpc.Service.of(Numbers, Counting()))
+            async with rpc.open_client(link.ab) as client:
+                streams = [client.stub(Numbers).count()]
+                assert [each async for each in streams[0]] == [1]
+                streams.clear()
+                return trio.lowlevel.current_statistics().run_sync_soon_queue_size
+
+    fabric = Fabric()
+    assert fabric.run(main) == 0
