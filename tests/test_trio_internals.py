@@ -239,3 +239,23 @@ def test_a_seed_orders_tasks_and_leaves_trio_as_it_was():
 def test_a_trio_that_cannot_be_seeded_still_runs_and_says_so(later_trio):
     with pytest.warns(UserWarning, match="may not repeat"):
         assert len(order_of_tasks(1)) == 80
+
+
+def test_the_simulator_keeps_its_times_on_the_public_api_and_says_what_it_cannot_do(
+    later_trio, monkeypatch
+):
+    async def main():
+        async with connected(fabric) as link:
+            began = trio.current_time()
+            await transfer(link.x, link.y, ["on time"])
+            assert trio.current_time() - began == pytest.approx(0.01, rel=0.01)
+
+    fabric, idle = Fabric(networks=["tcp"], latency=0.01), trio_internals.IdleTime()
+    assert not idle.is_known
+    monkeypatch.setattr("messenger.testing._events.IdleTime", lambda: idle)
+    later_trio.current_task = trio.lowlevel.current_task
+    with pytest.warns(UserWarning, match="may not repeat"):
+        fabric.run(main)
+    monkeypatch.setattr(trio_internals, "Task", Task)
+    with pytest.raises(RuntimeError, match="no host can pause"):
+        fabric.host("a").pause()

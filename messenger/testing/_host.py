@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -38,6 +39,17 @@ class _Boot:
     """Of its programs and `open_messenger` blocks, each with an event for its end."""
     is_over: bool = False
 
+    @contextmanager
+    def holding(self, scope: trio.CancelScope) -> Iterator[None]:
+        """Have a crash cancel it, even one that has come already."""
+        self.scopes[scope] = trio.Event()
+        if self.is_over:
+            scope.cancel()
+        try:
+            yield
+        finally:
+            self.scopes.pop(scope).set()
+
 
 _boot_of_task: ContextVar[_Boot | None] = ContextVar("messenger.testing.boot", default=None)
 
@@ -63,7 +75,8 @@ class Host:
         """For the user's code alone, so that other traffic does not change what it draws."""
         self.disk = Disk(Random(f"{supervisor.seed} {name} disk"), self._record, _has_crashed)
         self._programs: list[Program] = []
-        self._boot, self._former = _Boot(), _Boot()
+        self._boot = _Boot()
+        self._unwinding: list[trio.Event] = []
         self._booted = trio.Event()
         self._platform = self._new_platform()
         self._failure: AssertionError | None = None
@@ -101,18 +114,15 @@ class Host:
         while self._boot.is_over:
             await self._booted.wait()
         boot = self._boot
-        with trio.CancelScope() as block:
+        with trio.CancelScope() as block, ExitStack() as stack:
             async with open_on(self._platform, name, settings, admit) as messenger:
-                boot.scopes[block] = trio.Event()
-                if boot.is_over:  # it crashed meanwhile
-                    block.cancel()
+                stack.enter_context(boot.holding(block))  # no sooner, since the body must begin
                 try:
                     with self._supervisor.watching(messenger):
                         yield messenger
                 finally:
                     if not (boot.is_over or self._loop.owns(trio.lowlevel.current_task())):
                         self.resume()  # or the messenger could never close
-                    boot.scopes.pop(block).set()
         if failure := self._failure:
             self._failure = None
             raise failure
@@ -148,11 +158,10 @@ class Host:
 
     async def _run(self, program: Program, boot: _Boot) -> None:
         _boot_of_task.set(boot)
-        with self._loop.adopting(), trio.CancelScope() as scope:
-            boot.scopes[scope] = trio.Event()
+        with self._loop.adopting(), trio.CancelScope() as scope, boot.holding(scope):
             try:
                 with trio.move_on_after(_UNWIND_TIME):
-                    for ended in list(self._former.scopes.values()):
+                    for ended in self._unwinding:
                         await ended.wait()
                 await self._loop.wait_if_paused()
                 if not boot.is_over:
@@ -164,8 +173,6 @@ class Host:
                 is_moot = boot.is_over and isinstance(group, Exception)
                 if error := first_assertion(group) if is_moot else group:
                     self._supervisor.fail(error)
-            finally:
-                boot.scopes.pop(scope).set()
 
     def _on_run_ended(self) -> None:
         self._programs.clear()
@@ -199,7 +206,9 @@ class Host:
         if self._boot.is_over:
             return
         self._record("crashes")
-        self._boot.is_over, self._former, self._booted = True, self._boot, trio.Event()
+        self._boot.is_over, self._booted = True, trio.Event()
+        ends = *self._unwinding, *self._boot.scopes.values()
+        self._unwinding = [each for each in ends if not each.is_set()]
         self._supervisor.down.add(self.name)
         self._set_power(False)
         self._platform.lose_power()

@@ -159,6 +159,7 @@ class Supervisor:
 
     def _break_shields(self) -> None:
         """Cleanup that never ends would hide the failure."""
+        self._end()
         for task in descendants(self._root):
             for scope in scopes_around(task):
                 scope.shield = False

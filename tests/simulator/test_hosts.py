@@ -4,7 +4,7 @@ import pytest
 import trio
 
 import messenger
-from messenger.testing import Fabric
+from messenger.testing import Fabric, Fault
 
 from ..support import connected, simulated
 from .rig import answers, dial, echo, said
@@ -84,10 +84,11 @@ async def test_a_program_runs_after_each_boot_once_the_last_has_unwound(fabric):
     host, story = fabric.host("a"), []
     host.start(program)
     await trio.sleep(1)
-    for _ in range(3):  # the boots in between have no time to start it
-        host.restart()
-    await trio.sleep(1)
-    assert story == ["begins", "ends", "begins"]
+    for _ in range(10):
+        for _ in range(2):  # the boot in between has no time to start it
+            host.restart()
+        await trio.sleep(1)
+    assert story == ["begins", *["ends", "begins"] * 10]
 
 
 def test_programs_end_with_the_run_and_do_not_reach_the_next():
@@ -216,6 +217,18 @@ async def test_a_block_ends_at_a_crash_and_the_next_waits_for_the_boot(fabric):
         await trio.sleep(2)
         host.boot()
     assert opened == [0, 3]
+
+
+@simulated
+async def test_so_does_a_block_that_is_closing(fabric):
+    fabric.host("b").start(echo)
+    async with trio.open_nursery() as nursery, fabric.host("a").open_messenger("a") as m:
+        channel = await dial(m, "b")
+        faults = [Fault(0, "partition", "a", lasting=0.5), Fault(0.5, "crash", "a", lasting=0)]
+        nursery.start_soon(fabric.play, faults)
+        await trio.sleep(0.1)
+        await channel.send("held")
+    assert trio.current_time() < 1
 
 
 # Pauses

@@ -1,5 +1,6 @@
 """The trace, the timeline of a failure, and the check that a seed repeats."""
 
+import gc
 import os
 import random
 import subprocess
@@ -221,6 +222,7 @@ def test_the_collector_s_timing_changes_nothing_for_a_stream_that_has_ended():
                 streams = [client.stub(Numbers).count()]
                 assert [each async for each in streams[0]] == [1]
                 streams.clear()
+                gc.collect()
                 return trio.lowlevel.current_statistics().run_sync_soon_queue_size
 
     fabric = Fabric()
