@@ -40,6 +40,7 @@ class LaneWriter:
         self._outbox, self._on_dropped = outbox, on_dropped
         self._next = self._expected = 0  # the number to look for, and the one that is implied
         self._sent = 0
+        self._expired_at = -1  # `_sent` when a message last could not leave
         self._resumed: trio.Event | None = None
         self._max_at_once = min(channel.max_inline, max_message_size(connection))
         self._is_finished = False
@@ -125,6 +126,8 @@ class LaneWriter:
         False means that its deadline has come first.
         """
         channel, pause = self._channel, _FIRST_PAUSE
+        if self._expired_at == self._sent:  # an outage needs no close watch
+            pause = min(max((envelope.deadline - channel.clock.now()) / 3, pause), _MAX_PAUSE)
         with trio.move_on_at(envelope.deadline):
             while True:
                 await trio.lowlevel.checkpoint_if_cancelled()
@@ -133,4 +136,5 @@ class LaneWriter:
                     return True
                 await trio.sleep(pause)
                 pause = min(2 * pause, _MAX_PAUSE)
+        self._expired_at = self._sent
         return False
