@@ -43,7 +43,7 @@ class FaultDrawer:
     def __init__(
         self, hosts: Sequence[str], cards: int, seconds: float, kinds: Sequence[Kind]
     ) -> None:
-        if isinstance(hosts, str) or not hosts or not all(isinstance(each, str) for each in hosts):
+        if not hosts or not all(isinstance(each, str) for each in hosts):
             raise ConfigError(f'hosts is a list of names, such as ["a", "b"], not {hosts!r}')
         if isinstance(kinds, str) or not kinds or not set(kinds) <= set(KINDS):
             raise ConfigError(f"kinds is a list of any of {', '.join(KINDS)}; not {kinds!r}")

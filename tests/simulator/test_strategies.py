@@ -47,6 +47,7 @@ def test_over_half_of_the_default_schedules_cut_a_host_off_and_none_stops_one():
         (["a"], {"kinds": ["partition", "cut"], "cards": 1}),
         (["a", "b"], {"kinds": ["restart"], "seconds": 0}),
         (HOSTS, {"max_faults": 0}),
+        ("ab", {}),  # as release 1 took them
     ],
 )
 def test_every_schedule_can_be_played_and_has_healed_in_time(hosts, options):
@@ -82,7 +83,7 @@ def test_a_schedule_shrinks_to_the_fewest_and_shortest_faults(kind):
 
 
 @pytest.mark.parametrize(
-    "options", [{"hosts": "abc"}, {"hosts": []}, {"kinds": ["flood"]}, {"kinds": "crash"}], ids=str
+    "options", [{"hosts": [1]}, {"hosts": []}, {"kinds": ["flood"]}, {"kinds": "crash"}], ids=str
 )
 def test_wrong_arguments_are_refused(options):
     with pytest.raises(messenger.ConfigError, match="is a list of"):
